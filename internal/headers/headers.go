@@ -1,0 +1,101 @@
+// Package headers reads what an HTTP response says about rate limits.
+//
+// Formats are recognised by the shape of their names and values, never by the
+// host that sent them. Whatever is malformed or implausible counts as absent,
+// so a bad header cannot hide a good one or stop a fleet for years.
+// docs/headers.md lists the formats and the rules.
+package headers
+
+import (
+	"net/http"
+	"time"
+)
+
+const (
+	maxWait    = 7 * 24 * time.Hour // a time further off is more likely a bug than a ban
+	maxCount   = 1e15               // still exact as a float64, the only number Lua has
+	maxBudgets = 8
+	maxName    = 40   // bytes in a Budget's Name or Unit
+	maxKey     = 100  // bytes in a header's name; longer ones are not read
+	maxValue   = 2048 // bytes in a header's value; longer ones are not read
+)
+
+// A Reading is what one response says about the API's rate limits.
+type Reading struct {
+	// Refused reports that the API refused the call for rate reasons.
+	Refused bool
+
+	// Wait is how long the API asked us to hold off, from 0 to 7 days. It is
+	// valid if Timed. A window's length is only an upper bound on the wait, so
+	// a refusal that tells nothing more is not Timed.
+	Wait  time.Duration
+	Timed bool
+
+	// Budgets is sorted by Name and holds at most 8, with unique names.
+	// It is nil if the response tells of none.
+	Budgets []Budget
+}
+
+// A Budget is what is left of one of the API's limits.
+type Budget struct {
+	// Name identifies the dimension across responses, in at most 40 bytes of
+	// [a-z0-9-]: "" for the plain family, "tokens", an IETF policy's name. It
+	// leaves out the bucket (X-RateLimit-Resource and the like), because
+	// separate buckets are separate keys.
+	Name string
+
+	// Unit is what the dimension counts, such as "tokens", or "" for calls.
+	Unit string
+
+	Limit     int64 // 0 if not told
+	Remaining int64 // from 0 to 1e15
+
+	// Reset is the time from receipt until the budget is surely renewed: above
+	// zero and at most 7 days. If the API tells no reset it is the window's
+	// length, or failing that one second.
+	Reset time.Duration
+
+	// Rolling reports that capacity returns bit by bit before Reset.
+	// It is false when in doubt.
+	Rolling bool
+
+	// Window is the reset in Unix milliseconds on the API's clock, if it was
+	// told as an absolute time, and otherwise 0. Two responses with the same
+	// Window belong to the same window.
+	Window int64
+}
+
+// Read interprets one response; now is the client's clock at receipt. The keys
+// of h are canonical, as net/http leaves them. For a response with no
+// rate-limit headers Read does not allocate.
+func Read(status int, h http.Header, now time.Time) Reading {
+	clock := clock{header: h, receipt: now}
+	found := scan(h, clock)
+
+	var r Reading
+	switch {
+	case status == http.StatusTooManyRequests:
+		r.Refused = true
+		r.Wait, r.Timed = retryAfter(h, clock)
+	case status == http.StatusBadRequest, status == http.StatusForbidden, status == http.StatusTeapot:
+		// These usually mean something else, so they need evidence. A wait of
+		// zero is none: some APIs send it on every response.
+		wait, timed := retryAfter(h, clock)
+		if wait > 0 || found.exhausted() {
+			r = Reading{Refused: true, Wait: wait, Timed: timed}
+		}
+	case status >= http.StatusInternalServerError:
+		r.Wait, r.Timed = retryAfter(h, clock)
+	}
+	if !r.Timed {
+		r.Wait, r.Timed = blanketPause(h)
+	}
+
+	if r.Timed {
+		found.capExhausted(r.Wait)
+	} else if r.Refused {
+		r.Wait, r.Timed = found.latestReset()
+	}
+	r.Budgets = found.budgets()
+	return r
+}
