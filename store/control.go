@@ -1,0 +1,31 @@
+package store
+
+// A Control is an order that holds for a key and all keys below it.
+type Control struct {
+	Op    Op
+	Wait  Micros // Pause, Refuse: how long to admit nothing
+	Timed bool   // Refuse: the API named Wait; otherwise it is a step of backoff
+	Age   Micros // Refuse, Answer: how long ago the call was admitted
+	Lease Micros
+}
+
+// Op is what a Control does. The values are part of the stored format.
+type Op int
+
+// The operations.
+const (
+	Stop   Op = 1
+	Drain  Op = 2 // stop refilling, and stop when nothing is left
+	Start  Op = 3 // undo this key's Stop, Drain, Pause or Refuse
+	Reset  Op = 4 // forget usage, and start this key and all below it
+	Pause  Op = 5
+	Refuse Op = 6 // pause, and then admit only a probe until an Answer
+	Answer Op = 7
+	Evict  Op = 8 // delete everything, quotas too
+)
+
+// A Probe is the one call that tests an API after a refusal.
+type Probe struct {
+	Path  string // the key that was refused
+	Round Micros // the end of the pause; 0 if no probe is due
+}

@@ -1,0 +1,87 @@
+package store
+
+import "strconv"
+
+// Kind is the arithmetic of a limit. The values are part of the stored format.
+type Kind int
+
+// The kinds of limit.
+const (
+	Sliding     Kind = 1
+	Interval    Kind = 2 // a sliding window of one, under its own identity
+	Fixed       Kind = 3
+	Aligned     Kind = 4
+	Refill      Kind = 5
+	Bucket      Kind = 6
+	Concurrency Kind = 7
+	Quota       Kind = 8
+	Learned     Kind = 9 // follows the budgets that the API reports
+)
+
+// MaxAmount bounds every limit, cost and balance, so that sums of thousands of
+// them stay exact in a float64.
+const MaxAmount int64 = 1_000_000_000_000
+
+// A Limit is one rule, as it travels with each request.
+type Limit struct {
+	Kind   Kind
+	Unit   string // empty for calls
+	Shared bool   // counted in the pool of the key's parent
+	Window Micros
+	// Max is the most that may be in use. For Learned it is 1 if the first
+	// call must go alone, and otherwise 0.
+	Max    int64
+	Refill int64 // Bucket: how much comes back each Window
+	Zone   Zone  // Aligned
+}
+
+// A Zone is a time zone's offset east of UTC around its next change.
+type Zone struct {
+	Before, Change, After Micros
+}
+
+// ID identifies the count that l is checked against. Amounts are not part of
+// it, so a changed limit applies to the usage so far.
+func (l Limit) ID() string {
+	sharing := ":"
+	if l.Shared {
+		sharing = "+"
+	}
+	return strconv.Itoa(int(l.Kind)) + ":" + strconv.FormatInt(int64(l.Window), 10) + sharing + l.Unit
+}
+
+// Amounts has one entry for each limit of a request, in the same order.
+type Amounts []int64
+
+// Add adds b to a in place.
+func (a Amounts) Add(b Amounts) {
+	for i, n := range b {
+		a[i] += n
+	}
+}
+
+// Usage is the state of one limit.
+type Usage struct {
+	Used, Held int64
+	// Left is what could still be admitted. It is Unlimited or NoQuota for a
+	// quota in that state, and Unlimited for a Learned limit with no budget.
+	Left int64
+	// More is how long until Left grows, or 0 if that is not known.
+	More Micros
+}
+
+// Balances that are not amounts.
+const (
+	Unlimited int64 = 1 << 52
+	NoQuota   int64 = -Unlimited
+)
+
+// A Balance is the new value of one quota. NoQuota removes it.
+type Balance struct {
+	Key    Key
+	Limit  Limit
+	Amount int64
+	// Pooled is whether the key's calls have any shared limit. A partitioned
+	// store must keep the balance where those calls are decided.
+	Pooled bool
+}

@@ -1,0 +1,112 @@
+// Package store is the contract between a trap and the place where its usage
+// is kept. Programs need it only to wrap a store, as a test that injects
+// failures does; they get one from memstore or redisstore.
+//
+// A store keeps usage, never settings. Each process is a holder on each key
+// that it uses, and everything it has to say about that key (what it holds,
+// what the API has counted, who is waiting) goes in one [Request], which the
+// store applies and answers atomically. Requests can be lost, repeated or
+// late, so they give totals where they can and number everything else.
+//
+// Package storetest checks an implementation.
+package store
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"time"
+)
+
+// A Store is safe for concurrent use. Its methods return when ctx ends; the
+// write may then have happened or not.
+type Store interface {
+	// Sync applies one holder's report and decides its asks. It keeps no
+	// reference to req after it returns.
+	Sync(ctx context.Context, req *Request) (*Reply, error)
+
+	// Control changes the state of key and of every key below it.
+	Control(ctx context.Context, key Key, c Control) error
+
+	// SetQuotas writes each balance atomically, in no particular order.
+	SetQuotas(ctx context.Context, balances []Balance) error
+
+	// Elect reports whether the caller is the only one, for the span of
+	// lease, to have asked about this probe.
+	Elect(ctx context.Context, trap string, p Probe, lease Micros) (bool, error)
+
+	// Watch calls notify, which must not block, with the events of one trap
+	// until stop is called.
+	Watch(trap string, notify func(Event)) (stop func())
+}
+
+// ErrLasting is wrapped by errors that waiting will not cure, such as a wrong
+// password or data in an unknown format.
+var ErrLasting = errors.New("needs an operator")
+
+// Micros is a span in microseconds, or an instant on the store's clock counted
+// from the Unix epoch. Either fits a Lua number exactly.
+type Micros int64
+
+// Forever is a span that never ends and an instant that never comes.
+const Forever Micros = 1 << 52
+
+// Span converts d, rounding up.
+func Span(d time.Duration) Micros {
+	m := Micros(d / time.Microsecond)
+	if d%time.Microsecond > 0 {
+		m++
+	}
+	return min(m, Forever)
+}
+
+// Duration converts a span.
+func (m Micros) Duration() time.Duration { return time.Duration(m) * time.Microsecond }
+
+// A Key names one set of counts.
+type Key struct {
+	Trap string
+	// Path is empty for the trap itself, and grows by "/" and a base64url
+	// digest for each nested key. A store never sees the keys themselves.
+	Path string
+}
+
+// Parent returns the key one level up. The trap is its own parent.
+func (k Key) Parent() Key {
+	return Key{k.Trap, k.Path[:max(0, strings.LastIndexByte(k.Path, '/'))]}
+}
+
+// Lineage returns the keys from the trap down to k.
+func (k Key) Lineage() []Key {
+	keys := make([]Key, strings.Count(k.Path, "/")+1)
+	for i := len(keys) - 1; i >= 0; i-- {
+		keys[i], k = k, k.Parent()
+	}
+	return keys
+}
+
+// Covers reports whether other is k or lies below it.
+func (k Key) Covers(other Key) bool {
+	rest, ok := strings.CutPrefix(other.Path, k.Path)
+	return ok && k.Trap == other.Trap && (rest == "" || rest[0] == '/')
+}
+
+// An Event tells holders that syncing now may get them a different answer.
+type Event struct {
+	Kind    EventKind
+	Path    string   // for Changed, Lost and Evicted: this key and those below it
+	Holders []string // for Turn
+}
+
+// EventKind says who should sync.
+type EventKind int
+
+// The kinds of event. A watch is deaf until its first Listening.
+const (
+	Turn      EventKind = iota // the named holders' waiters may fit
+	Changed                    // a control changed, or spare permits are wanted back
+	Lost                       // the store has forgotten usage, and wants it reported again
+	Evicted                    // usage was deleted on purpose
+	Listening                  // events arrive from now on; earlier ones may have been missed
+	Deaf                       // events may be missed until the next Listening
+)

@@ -1,0 +1,150 @@
+package store
+
+// A Request is everything that one holder has to say about one key.
+type Request struct {
+	Key Key
+	// Holder is unique to one process, key and list of limit IDs. If it is
+	// empty the request only looks: its asks are judged and nothing is written.
+	Holder string
+	// Seq rises with each request of a holder. A request that is sent again
+	// gets the same grants and changes nothing; an overtaken one gets none.
+	Seq     int64
+	Receipt Receipt // from the last reply that the holder received
+
+	Limits       []Limit
+	Lease        Micros // the holder's holds are charged if it is silent for this long
+	Lag          Micros // the longest that a call in flight takes to be charged
+	StartStopped bool   // a key that nobody has started is stopped
+
+	// Held is all that the holder holds now. Whatever else the store has
+	// granted it, and Charges does not account for, is released.
+	Held        Amounts
+	Charges     []Charge // oldest first
+	Corrections []Correction
+	Budgets     []Budget
+	Heard       bool   // the API has answered a call
+	Left        bool   // a waiter has given up
+	Restore     bool   // Charges has the holder's whole history, after Reply.Lost
+	Doubt       bool   // the fleet has been admitting calls without the store
+	Probe       Micros // the Round that this holder was elected to probe
+
+	Asks   []Ask   // in the order of service
+	Spare  Amounts // wanted ahead of need, if the key is far below its limits
+	Report bool    // fill in Reply.Usage
+}
+
+// A Receipt lets a store notice that it has forgotten a holder. The holder
+// hands it back unchanged.
+type Receipt struct {
+	Seq   int64     // the request that was answered
+	First int64     // the request that began the store's record of the holder
+	At    Micros    // when
+	Until [2]Micros // how long the key's counts, and its pool's, will be kept
+}
+
+// A Charge is held cost that the API has surely counted.
+type Charge struct {
+	Seq  int64  // the request that first carried it; it is applied once
+	Age  Micros // negative if the API may still count it, until then
+	Cost Amounts
+}
+
+// A Correction replaces the cost of a call that was already charged.
+type Correction struct {
+	Seq      int64
+	At       Micros // no later than the charge, on the store's clock
+	From, To Amounts
+}
+
+// A Budget is what responses said of one of the API's own counters.
+type Budget struct {
+	Limit     int // index of the Learned limit that it binds to
+	Name      string
+	Opaque    bool // it counts a unit whose cost is unknown, so only zero matters
+	Remaining int64
+	Reset     Micros // from now
+	Window    int64  // rises from one of the API's windows to the next; 0 if unknown
+	Sent      Micros // no later than the first of the calls, on the store's clock
+	Cost      int64  // of the calls
+}
+
+// An Ask is a call that wants to start, or a run of waiting calls.
+type Ask struct {
+	Rank Rank
+	// Bulk is the number of calls in a run, which keeps its place and is never
+	// granted. Last is then the rank of its last call. Both are 0 for one call.
+	Bulk     int64
+	Last     Rank
+	Cost     Amounts
+	Headroom float64 // the fraction of each limit that must stay free
+	Patience Micros  // it queues unless it cannot start within this span
+	Use      Use
+}
+
+// A Rank is a place in the queue.
+type Rank struct {
+	Priority int64
+	Since    Micros // arrival on the store's clock or, if not positive, relative to now
+}
+
+// Use is what a grant does with the cost.
+type Use int
+
+// The uses of a grant.
+const (
+	Hold    Use = iota
+	Arrived     // charge it at once; only Concurrency is held
+	Look        // take nothing
+)
+
+// A Reply answers a Request.
+type Reply struct {
+	Now     Micros
+	Receipt Receipt
+	// Lost means that the store has forgotten the holder and applied nothing.
+	// The holder must ask again with Restore.
+	Lost bool
+	// Cleared means that the usage was reset or evicted since the receipt.
+	Cleared bool
+	// Recalled means that spare permits are on their way back, so a refusal
+	// may not stand.
+	Recalled bool
+
+	Verdicts []Verdict // one for each ask
+	Spare    Amounts   // now held; nil if none
+	// Retry is when the first waiter should ask again, unless an Event comes first.
+	Retry Micros
+
+	Waiting  int64 // calls queued on the key, fleet-wide
+	Stopped  bool
+	Draining bool
+	Paused   Micros // how much longer
+	Strikes  int64  // bursts of refusals since the API last answered
+	Probe    Probe
+	Usage    []Usage
+}
+
+// A Verdict answers an Ask.
+type Verdict struct {
+	Outcome Outcome
+	Queued  bool   // it was not granted and has kept its place
+	Limit   int    // for Limited: the index of the limit with the longest wait
+	Wait    Micros // until a lone retry would succeed; a hint if holds have no known end
+}
+
+// Outcome is a grant or the reason for a refusal. Higher values outrank lower.
+type Outcome int
+
+// The outcomes.
+const (
+	Granted    Outcome = iota
+	Probing            // it fits, but only an elected probe may go
+	Behind             // earlier calls come first
+	Learning           // the first call has not been answered yet
+	Limited            // a limit has no room
+	Recovering         // the store lost usage, and holders are reporting it again
+	Paused
+	QuotaSpent
+	QuotaUnset
+	Stopped
+)
