@@ -1,0 +1,112 @@
+package ledger
+
+import (
+	"math"
+
+	"github.com/speedtrap/speedtrap/store"
+)
+
+// A counter is the usage of one limit in one scope.
+type counter struct {
+	limit store.Limit // as last seen, to charge the holds of a holder that dies
+	held  int64
+	born  micros // nothing charged earlier can be refunded
+
+	window
+	bucket
+	learned
+
+	// Set for each exchange.
+	now    micros
+	frozen micros // usage ages no further than this
+	lag    micros
+	quota  *quota
+}
+
+// A meter is the arithmetic of one family of limits.
+type meter interface {
+	// age drops what no longer counts.
+	age(c *counter, lease micros)
+	used(c *counter) int64
+	charge(c *counter, at micros, n int64)
+	// refund gives back up to n of a charge of size was, made at or after at.
+	refund(c *counter, at micros, n, was int64)
+	// wait is the time until demand fits under most, if calls take lag to be charged.
+	wait(c *counter, demand, most int64, lag micros) micros
+	// idleAt is when nothing will be left, if the holds are charged at t.
+	idleAt(c *counter, t micros) micros
+}
+
+func (c *counter) meter() meter {
+	switch c.limit.Kind {
+	case store.Bucket:
+		return bucketMeter{}
+	case store.Learned:
+		return learnedMeter{}
+	case store.Concurrency, store.Quota:
+		return holdMeter{}
+	}
+	return windowMeter{}
+}
+
+// capped reports whether limit.Max is what bounds the counter.
+func (c *counter) capped() bool {
+	return c.limit.Kind != store.Quota && c.limit.Kind != store.Learned
+}
+
+// most is the limit less the headroom.
+func (c *counter) most(headroom float64) int64 {
+	return c.limit.Max - Reserve(c.limit.Max, headroom)
+}
+
+// Reserve is the part of a limit of most that headroom keeps free.
+func Reserve(most int64, headroom float64) int64 {
+	// The allowance keeps 0.07 × 100 from rounding up to 8.
+	return int64(math.Ceil(float64(float64(most)*headroom) - 1e-9))
+}
+
+func (c *counter) usage() store.Usage {
+	m := c.meter()
+	u := store.Usage{Used: m.used(c), Held: c.held}
+	switch c.limit.Kind {
+	case store.Quota:
+		u.Left = c.quota.left()
+	case store.Learned:
+		u.Left, u.More = c.budgetLeft()
+	default:
+		u.Left = max(0, c.limit.Max-u.Used-u.Held)
+		if u.Left < c.limit.Max && c.limit.Kind != store.Concurrency {
+			u.More = m.wait(c, u.Left+1, c.limit.Max, c.lag)
+		}
+	}
+	return u
+}
+
+// spare is how much a holder may take ahead of need. All spare permits together
+// stay within half of the limit, so they cannot get a call refused while the
+// fleet uses less than the other half.
+func (c *counter) spare() int64 {
+	switch c.limit.Kind {
+	case store.Quota:
+		return 0
+	case store.Learned:
+		return c.budgetSpare()
+	}
+	return max(0, c.limit.Max/2-c.meter().used(c)-c.held) / 4
+}
+
+// holdMeter serves the limits that remember nothing but their holds.
+type holdMeter struct{}
+
+func (holdMeter) age(*counter, micros)                  {}
+func (holdMeter) used(*counter) int64                   { return 0 }
+func (holdMeter) charge(*counter, micros, int64)        {}
+func (holdMeter) refund(*counter, micros, int64, int64) {}
+func (holdMeter) idleAt(*counter, micros) micros        { return 0 }
+
+func (holdMeter) wait(c *counter, demand, most int64, lag micros) micros {
+	if c.held+demand <= most {
+		return 0
+	}
+	return lag
+}

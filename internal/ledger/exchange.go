@@ -1,0 +1,238 @@
+package ledger
+
+import (
+	"slices"
+
+	"github.com/speedtrap/speedtrap/store"
+)
+
+// An exchange is one request being answered.
+type exchange struct {
+	store *Store
+	req   *store.Request
+	now   micros
+
+	gate     gate
+	visits   []*visit // the key's scope, then its parent's pool if a limit is shared
+	ids      []string
+	counters []*counter // in the order of the request's limits
+	// Only the first copy of the holder's latest request may write.
+	writing bool
+
+	reply  *store.Reply
+	events []store.Event
+}
+
+// A visit is the part of an exchange that concerns one scope.
+type visit struct {
+	*scope
+	scopeID
+	gate   gate
+	limits []int   // indexes of the request's limits that count here
+	was    *holder // the holder's record so far, or nil
+	record *holder // its next record
+	front  front
+
+	progress bool // holds ended or the queue moved, as waiters foresee
+	freed    bool // room appeared that no waiter's timer allows for
+}
+
+func (x *exchange) run() *store.Reply {
+	x.open()
+	x.reply = &store.Reply{Now: x.now, Retry: store.Forever, Verdicts: make([]store.Verdict, len(x.req.Asks))}
+	own := x.visits[0]
+	x.writing = x.req.Holder != "" && (own.was == nil || own.was.seq < x.req.Seq)
+	x.reply.Cleared = x.writing && x.req.Receipt.Seq > 0
+	for n, v := range x.visits {
+		if !x.writing {
+			v.scope = v.clone()
+		}
+		x.reply.Cleared = x.reply.Cleared && v.cleared(x, n)
+		x.prepare(v)
+		if x.writing {
+			x.applyReport(v)
+		} else if v.was != nil {
+			v.count(v.was, -1)
+		}
+		x.sweep(v)
+		v.loadFront(x)
+	}
+	for _, c := range x.counters {
+		c.meter().age(c, x.req.Lease)
+	}
+	x.decide()
+	if x.writing {
+		x.lend()
+		for _, v := range x.visits {
+			x.save(v)
+		}
+	}
+	x.describe()
+	return x.reply
+}
+
+// open finds the scopes and controls that the request touches.
+func (x *exchange) open() {
+	var parent gate
+	x.gate, parent = x.store.gates(x.req.Key, x.now)
+	if x.req.StartStopped && !x.gate.started && x.gate.frozenAt == store.Forever {
+		x.gate.stopped = true
+	}
+	x.visits = []*visit{x.visit(scopeID{x.req.Key, false}, x.gate)}
+	x.counters = make([]*counter, len(x.req.Limits))
+	for i, l := range x.req.Limits {
+		v := x.visits[0]
+		if l.Shared {
+			if len(x.visits) == 1 {
+				x.visits = append(x.visits, x.visit(scopeID{x.req.Key.Parent(), true}, parent))
+			}
+			v = x.visits[1]
+		}
+		v.limits = append(v.limits, i)
+	}
+	if was := x.visits[0].was; was != nil {
+		x.ids = was.ids
+		return
+	}
+	for _, l := range x.req.Limits {
+		x.ids = append(x.ids, l.ID())
+	}
+}
+
+func (x *exchange) visit(id scopeID, g gate) *visit {
+	s := x.store.scopes[id]
+	if s == nil || s.expires <= x.now && !s.pinned {
+		s = newScope(x.now)
+	}
+	return &visit{scope: s, scopeID: id, gate: g, was: s.holders[x.req.Holder]}
+}
+
+// cleared reports whether the scope was reset or evicted since the receipt.
+func (v *visit) cleared(x *exchange, n int) bool {
+	if v.was != nil {
+		return v.was.resetAt < v.gate.resetAt
+	}
+	r := x.req.Receipt
+	return v.gate.resetAt > r.At || v.born >= r.At && x.now < r.Until[n]
+}
+
+// prepare brings the scope's counters up to date with its controls and the request.
+func (x *exchange) prepare(v *visit) {
+	if v.resetAt < v.gate.resetAt {
+		v.resetAt, v.floor = v.gate.resetAt, min(v.gate.resetAt, x.now)
+		for _, c := range v.counters {
+			*c = counter{limit: c.limit, held: c.held, born: v.floor}
+		}
+	}
+	v.lag = max(v.lag, x.req.Lag)
+	for _, c := range v.counters {
+		c.now, c.frozen, c.lag = x.now, min(x.now, v.gate.frozenAt), v.lag
+	}
+	for _, i := range v.limits {
+		l, id := x.req.Limits[i], x.ids[i]
+		c := v.counters[id]
+		if c == nil {
+			c = &counter{limit: l, born: x.now, now: x.now, frozen: min(x.now, v.gate.frozenAt), lag: v.lag}
+			v.counters[id] = c
+			if x.store.spentAt > 0 && c.capped() {
+				c.meter().charge(c, x.store.spentAt, l.Max)
+			}
+		}
+		if l.Kind == store.Bucket && l.Refill != c.limit.Refill {
+			c.meter().charge(c, x.now, 0) // the past refilled at the old rate
+		}
+		c.limit = l
+		if l.Kind == store.Quota {
+			c.quota = x.store.quotas[quotaID{v.key, id}]
+		}
+		x.counters[i] = c
+	}
+}
+
+// sweep charges the holds of holders whose lease has run out.
+func (x *exchange) sweep(v *visit) {
+	for _, h := range v.leases.active.dueBy(x.now) {
+		if h.id == x.req.Holder {
+			continue
+		}
+		v.withdraw(h)
+		for i, id := range h.ids {
+			if c := v.counters[id]; h.held[i] > 0 && h.due() >= v.floor {
+				c.meter().charge(c, h.due(), h.held[i])
+			}
+		}
+		v.freed = true
+		if x.writing {
+			lapsed := *h
+			lapsed.lapsed, lapsed.line = true, nil
+			v.file(&lapsed)
+		}
+	}
+	if x.writing {
+		for _, h := range v.leases.lingering.dueBy(x.now) {
+			v.unfile(h)
+		}
+	}
+}
+
+// lend grants spare permits if all of the limits are far from reached.
+func (x *exchange) lend() {
+	g := x.gate
+	if x.req.Spare == nil || g.stopped || g.frozenAt != store.Forever || g.pausedUntil > x.now || g.strikes > 0 {
+		return
+	}
+	for _, v := range x.visits {
+		if v.waiting > 0 || len(v.record.line) > 0 || x.recalling(v) {
+			return
+		}
+	}
+	spare := make(store.Amounts, len(x.counters))
+	for i, c := range x.counters {
+		spare[i] = min(x.req.Spare[i], c.spare())
+		if spare[i] == 0 && (x.req.Spare[i] > 0 || c.limit.Kind == store.Quota) {
+			return
+		}
+	}
+	x.take(spare, store.Hold)
+	x.visits[0].record.spare, x.reply.Spare = spare, slices.Clone(spare)
+	for _, v := range x.visits {
+		v.lent = true
+	}
+}
+
+// save files the holder's record and keeps the scope for as long as it matters.
+func (x *exchange) save(v *visit) {
+	v.count(v.record, 1)
+	v.file(v.record)
+	v.expires = max(v.expires, x.now+x.req.Lease)
+	for id, c := range v.counters {
+		idleAt := c.meter().idleAt(c, x.now+x.req.Lease)
+		v.expires = max(v.expires, idleAt)
+		if c.held == 0 && idleAt <= c.frozen && !slices.Contains(x.ids, id) {
+			delete(v.counters, id)
+		}
+	}
+	v.pinned = v.gate.frozenAt != store.Forever
+	keep(x.store, x.store.scopes, v.scopeID, v.scope, x.now)
+	if woken := v.wake(x); len(woken) > 0 {
+		x.events = append(x.events, store.Event{Kind: store.Turn, Holders: woken})
+	}
+}
+
+func (x *exchange) describe() {
+	r, own, g := x.reply, x.visits[0], x.gate
+	r.Waiting, r.Stopped, r.Draining = own.waiting, g.stopped, !g.stopped && g.frozenAt != store.Forever
+	r.Paused, r.Strikes, r.Probe = max(0, g.pausedUntil-x.now), g.strikes, g.probe
+	if h := own.holders[x.req.Holder]; h != nil {
+		r.Receipt = store.Receipt{Seq: h.seq, First: h.first, At: h.at}
+		for n, v := range x.visits {
+			r.Receipt.Until[n] = v.expires
+		}
+	}
+	if x.req.Report {
+		r.Usage = make([]store.Usage, len(x.counters))
+		for i, c := range x.counters {
+			r.Usage[i] = c.usage()
+		}
+	}
+}

@@ -1,0 +1,204 @@
+package ledger
+
+import (
+	"cmp"
+	"container/heap"
+	"maps"
+	"slices"
+
+	"github.com/speedtrap/speedtrap/store"
+)
+
+// lingerLeases is how many leases a silent holder's record is kept after its
+// own, so that what it sends again after an outage is still applied once.
+const lingerLeases = 6
+
+type scopeID struct {
+	key  store.Key
+	pool bool
+}
+
+// A scope is the counts of one key, or the pool that its children share.
+type scope struct {
+	lifetime
+	born     micros
+	counters map[string]*counter
+	holders  map[string]*holder
+	leases   leases
+	queue    []*holder        // those with waiters, by their first
+	waiting  int64            // calls in queue
+	queued   map[string]int64 // their cost, by limit ID
+
+	resetAt    micros // the reset that the counters have seen
+	floor      micros // charges from before it are void
+	lag        micros // the longest of any holder
+	servedAt   micros // the last grant; the key's turn in its pool dates from it
+	lent       bool   // spare permits may be out
+	recalledAt micros
+}
+
+// A holder is the record of one process in one scope.
+type holder struct {
+	id         string
+	path       string
+	seq, first int64
+	at         micros // of its last request
+	lease      micros
+	resetAt    micros
+	lapsed     bool // its lease ran out, and its holds were charged
+
+	ids     []string      // of its limits; the amounts below follow this order
+	held    store.Amounts // 0 for limits of the other scope
+	arrived store.Amounts // charged by its last request, which it may not have heard of
+	granted []bool        // its last request's asks
+	spare   store.Amounts
+
+	line   []place
+	parked bool // it has no timer, and must be told when to ask again
+
+	index int // in leases
+}
+
+// active reports whether others suffer if h is dead.
+func (h *holder) active() bool {
+	return !h.lapsed && (len(h.line) > 0 || slices.ContainsFunc(h.held, func(n int64) bool { return n > 0 }))
+}
+
+// due is when h lapses or, if it has nothing to lose, is forgotten.
+func (h *holder) due() micros {
+	if h.active() {
+		return h.at + h.lease
+	}
+	return h.at + (1+lingerLeases)*h.lease
+}
+
+func newScope(now micros) *scope {
+	return &scope{born: now, counters: map[string]*counter{}, holders: map[string]*holder{}, queued: map[string]int64{}}
+}
+
+// clone copies all that an exchange which only looks can change.
+func (s *scope) clone() *scope {
+	c := *s
+	c.counters = make(map[string]*counter, len(s.counters))
+	for id, old := range s.counters {
+		n := *old
+		n.log, n.budgets = slices.Clone(n.log), slices.Clone(n.budgets)
+		c.counters[id] = &n
+	}
+	c.queued = maps.Clone(s.queued)
+	return &c
+}
+
+// withdraw takes h's holds and waiters out of the totals.
+func (s *scope) withdraw(h *holder) {
+	if h.lapsed {
+		return
+	}
+	for i, id := range h.ids {
+		if h.held[i] > 0 {
+			s.counters[id].held -= h.held[i]
+		}
+	}
+	s.count(h, -1)
+}
+
+// count adds h's waiters to the totals, or with sign -1 removes them.
+func (s *scope) count(h *holder, sign int64) {
+	for _, p := range h.line {
+		s.waiting += sign * p.calls
+		for i, id := range h.ids {
+			s.queued[id] += sign * p.cost[i]
+		}
+	}
+	if s.waiting == 0 {
+		clear(s.queued)
+	}
+}
+
+// file puts h in the indexes, in place of any earlier record.
+func (s *scope) file(h *holder) {
+	s.unfile(s.holders[h.id])
+	s.holders[h.id] = h
+	heap.Push(s.leases.of(h), h)
+	if len(h.line) > 0 {
+		i, _ := slices.BinarySearchFunc(s.queue, h, byFirstWaiter)
+		s.queue = slices.Insert(s.queue, i, h)
+	}
+}
+
+func (s *scope) unfile(h *holder) {
+	if h == nil {
+		return
+	}
+	delete(s.holders, h.id)
+	heap.Remove(s.leases.of(h), h.index)
+	if len(h.line) > 0 {
+		i, _ := slices.BinarySearchFunc(s.queue, h, byFirstWaiter)
+		s.queue = slices.Delete(s.queue, i, i+1)
+	}
+}
+
+func byFirstWaiter(a, b *holder) int {
+	return cmp.Or(compareRanks(a.line[0].rank, b.line[0].rank), cmp.Compare(a.id, b.id))
+}
+
+// leases orders a scope's holders by when they are due.
+type leases struct{ active, lingering byDue }
+
+func (l *leases) of(h *holder) *byDue {
+	if h.active() {
+		return &l.active
+	}
+	return &l.lingering
+}
+
+// byDue is a heap.
+type byDue []*holder
+
+func (b byDue) Len() int           { return len(b) }
+func (b byDue) Less(i, j int) bool { return b[i].due() < b[j].due() }
+
+func (b byDue) Swap(i, j int) {
+	b[i], b[j] = b[j], b[i]
+	b[i].index, b[j].index = i, j
+}
+
+func (b *byDue) Push(x any) {
+	h := x.(*holder)
+	h.index, *b = len(*b), append(*b, h)
+}
+
+func (b *byDue) Pop() any {
+	last := len(*b) - 1
+	h := (*b)[last]
+	(*b)[last], *b = nil, (*b)[:last]
+	return h
+}
+
+// after returns the first due time past now, in the heap below i.
+func (b byDue) after(now micros, i int) micros {
+	switch {
+	case i >= len(b):
+		return store.Forever
+	case b[i].due() > now:
+		return b[i].due()
+	}
+	return min(b.after(now, 2*i+1), b.after(now, 2*i+2))
+}
+
+// dueBy returns the holders that are due at now, soonest first.
+func (b byDue) dueBy(now micros) []*holder {
+	if len(b) == 0 || b[0].due() > now {
+		return nil
+	}
+	due := []*holder{b[0]}
+	for i := 0; i < len(due); i++ {
+		for child := 2*due[i].index + 1; child <= 2*due[i].index+2 && child < len(b); child++ {
+			if b[child].due() <= now {
+				due = append(due, b[child])
+			}
+		}
+	}
+	slices.SortFunc(due, func(a, b *holder) int { return cmp.Or(cmp.Compare(a.due(), b.due()), cmp.Compare(a.id, b.id)) })
+	return due
+}
