@@ -1,0 +1,150 @@
+package redisstore
+
+import (
+	"context"
+	"crypto/rand"
+	"slices"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/speedtrap/speedtrap/store"
+)
+
+// Control implements [store.Store]. On Cluster it is atomic in each shard, and
+// is safe to repeat after an error.
+func (s *Store) Control(ctx context.Context, key store.Key, c store.Control) error {
+	if c.Op == store.Evict {
+		return s.evict(ctx, key, c)
+	}
+	drained, err := s.order(ctx, s.homes(key), key.Path, c)
+	resumes := c.Op == store.Start || c.Op == store.Reset
+	if err != nil || !(c.Op == store.Drain || resumes && drained || c.Op == store.Reset && key.Path == "") {
+		return err
+	}
+	return s.scan(ctx, key, func(sh shard, names []string) error { return s.pin(ctx, sh, names) })
+}
+
+// order runs control.lua in each shard, and reports whether the key has ever been drained.
+func (s *Store) order(ctx context.Context, shards []shard, path string, c store.Control) (drained bool, err error) {
+	jobs, sent := make([]*job, len(shards)), make([]string, len(shards))
+	for i, sh := range shards {
+		keys := []string{sh.key("", headerKey), sh.key(path, controlKey)}
+		in := controlInput{s.common(sh, keys), c, path, rand.Text()}
+		if jobs[i], err = newJob(controlScript, keys, &in); err != nil {
+			return false, err
+		}
+		sent[i] = in.Controls[0]
+	}
+	if err := s.batcher.run(ctx, jobs...); err != nil {
+		return false, err
+	}
+	for i, sh := range shards {
+		var bad bool
+		r := reader{jobs[i].reply, &bad}
+		blob, once := next[string](&r), r.flag()
+		if bad {
+			return false, errBadReply
+		}
+		s.memory(sh.trap).sawControl(sh, jobs[i].keys[1], sent[i], blob)
+		drained = drained || once
+	}
+	return drained, nil
+}
+
+// evict gives the order before it deletes, so that holders do not take the gaps
+// for a loss, and again afterwards for those that wrote in between.
+func (s *Store) evict(ctx context.Context, key store.Key, c store.Control) error {
+	if _, err := s.order(ctx, s.homes(key), key.Path, c); err != nil {
+		return err
+	}
+	s.memory(key.Trap).forget(key)
+	err := s.scan(ctx, key, func(sh shard, names []string) error {
+		names = slices.DeleteFunc(names, func(name string) bool { return name == sh.key("", headerKey) })
+		if len(names) == 0 {
+			return nil
+		}
+		return s.client.Unlink(ctx, names...).Err()
+	})
+	if err == nil {
+		_, err = s.order(ctx, s.homes(key), key.Path, c)
+	}
+	return err
+}
+
+func (s *Store) pin(ctx context.Context, sh shard, names []string) error {
+	var jobs []*job
+	for _, name := range names {
+		path, kind := sh.split(name)
+		if kind != ownScope && kind != poolScope {
+			continue
+		}
+		keys := sh.controlKeys(store.Key{Trap: sh.trap, Path: path})
+		in := s.common(sh, keys)
+		j, err := newJob(pinScript, sh.appendScope(keys, path, kind, false), &in)
+		if err != nil {
+			return err
+		}
+		jobs = append(jobs, j)
+	}
+	return s.batcher.run(ctx, jobs...)
+}
+
+// scan calls f, perhaps concurrently, with batches of the names in Redis of key
+// and those below it. Each batch is from one shard.
+func (s *Store) scan(ctx context.Context, key store.Key, f func(shard, []string) error) error {
+	pattern := strings.TrimSuffix(s.shard(key.Trap, 0).prefix, "0}") + "*}" + key.Path + "[:/]*"
+	scanNode := func(ctx context.Context, node redis.Cmdable) error {
+		for cursor := uint64(0); ; {
+			names, next, err := node.Scan(ctx, cursor, pattern, 1000).Result()
+			if err != nil {
+				return err
+			}
+			batches := map[shard][]string{}
+			for _, name := range names {
+				sh := shard{key.Trap, name[:strings.IndexByte(name, '}')+1]}
+				batches[sh] = append(batches[sh], name)
+			}
+			for sh, batch := range batches {
+				if err := f(sh, batch); err != nil {
+					return err
+				}
+			}
+			if cursor = next; cursor == 0 {
+				return nil
+			}
+		}
+	}
+	each := func(ctx context.Context, node *redis.Client) error { return scanNode(ctx, node) }
+	return walkAway(ctx, func() error {
+		switch c := s.client.(type) {
+		case clusterClient:
+			return c.ForEachMaster(ctx, each)
+		case *redis.Ring:
+			return c.ForEachShard(ctx, each)
+		}
+		return scanNode(ctx, s.client)
+	})
+}
+
+// SetQuotas implements [store.Store].
+func (s *Store) SetQuotas(ctx context.Context, balances []store.Balance) error {
+	for batch := range slices.Chunk(balances, maxPipeline) {
+		jobs := make([]*job, len(batch))
+		for i, b := range batch {
+			sh, path, scope := s.home(b.Key, b.Pooled), b.Key.Path, ownScope
+			if b.Limit.Shared {
+				path, scope = b.Key.Parent().Path, poolScope
+			}
+			keys := []string{sh.key("", headerKey), sh.key(path, scope+quotaKey)}
+			var err error
+			if jobs[i], err = newJob(quotaScript, keys, &quotaInput{s.common(sh, keys[:1]), b.Limit.ID(), b.Amount, rand.Text()}); err != nil {
+				return err
+			}
+		}
+		if err := s.batcher.run(ctx, jobs...); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,63 @@
+-- Changes one control. Mirrors ledger/control.go.
+--
+-- KEYS[2]  the control
+-- input    Order, a store.Control whose Op is 0 to only put back what Redis has
+--          forgotten; Path; Token, which makes a resent command do nothing
+-- Reply    the control's stored form or '', and 1 if it has ever been drained
+
+local RESET, PAUSE, REFUSE, ANSWER, EVICT = 4, 5, 6, 7, 8
+local EVENT_EVICTED = 3
+local STRIKE_LEASES = 4
+
+local order = input.Order
+local op = order.Op
+
+local function apply(c, stamp)
+  local news = now - order.Age >= c.refusedTill
+  if op == STOP or op == DRAIN then
+    if op == DRAIN and c.run ~= DRAIN then c.drainAt = stamp end
+    c.run, c.runAt = op, stamp
+  elseif op == START or op == RESET then
+    c.run, c.runAt, c.pausedUntil, c.strikes = START, stamp, 0, 0
+    c.refusedTill = min(c.refusedTill, now)
+    if op == RESET then c.resetAt = stamp end
+  elseif op == PAUSE then
+    c.pausedAt, c.pausedUntil = stamp, max(c.pausedUntil, now + order.Wait)
+  elseif op == REFUSE then
+    if news then c.strikes = c.strikes + 1 end
+    if news or order.Timed then
+      c.pausedAt, c.pausedUntil = stamp, max(c.pausedUntil, now + order.Wait)
+      c.refusedTill, c.strikes = max(c.refusedTill, now + order.Wait), max(c.strikes, 1)
+    end
+  elseif op == ANSWER and news then
+    c.strikes = 0
+  end
+  c.expires = c.run ~= 0 and FOREVER or max(c.expires, max(now, c.pausedUntil) + STRIKE_LEASES * order.Lease)
+end
+
+if op == EVICT then
+  -- The caller deletes the keys. The header stays for a lease, to tell holders
+  -- that they are gone on purpose.
+  header.stamp = max(now, header.stamp + 1)
+  header.wipedAt = header.stamp
+  if input.Path == '' then header.expires = 0 end
+  events = { { Kind = EVENT_EVICTED, Path = input.Path } }
+  finish(now + order.Lease)
+  return { '', 0 }
+end
+
+local control, blob = loadControl(1)
+if op ~= 0 and not (control and control.token == input.Token) then
+  control = control or {
+    v = FORMAT, path = input.Path, version = 0, expires = 0, run = 0, runAt = 0, drainAt = 0,
+    resetAt = 0, pausedAt = 0, pausedUntil = 0, refusedTill = 0, strikes = 0,
+  }
+  -- Stamps tell the order of controls given in the same microsecond.
+  header.stamp = max(now, header.stamp + 1, control.version + 1)
+  control.version, control.token = header.stamp, input.Token
+  apply(control, header.stamp)
+  blob = saveControl(KEYS[2], control)
+  events[#events + 1] = { Kind = EVENT_CHANGED, Path = input.Path, Header = op <= PAUSE and KEYS[1] or nil }
+end
+finish(now + order.Lease)
+return { blob or '', control and control.drainAt > 0 and 1 or 0 }

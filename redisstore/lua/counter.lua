@@ -1,0 +1,49 @@
+-- The usage of one limit in one scope. Mirrors ledger/counter.go and quota.go.
+
+local function nothing() return 0 end
+
+-- Hold serves the limits that remember nothing but their holds, and fills in
+-- what the other meters leave out.
+local Hold = {
+  empty = nothing, open = nothing, seal = nothing, age = nothing, used = nothing,
+  charge = nothing, refund = nothing, idleAt = nothing,
+  wait = function(c, demand, most, lag) return c.held + demand <= most and 0 or lag end,
+}
+local withDefaults = { __index = Hold }
+setmetatable(Learned, withDefaults)
+local Bucket -- built on first use, as every function costs time on every run
+
+local function meterOf(kind)
+  if kind < BUCKET then return Window end
+  if kind == LEARNED then return Learned end
+  if kind ~= BUCKET then return Hold end
+  Bucket = Bucket or setmetatable(bucketMeter(), withDefaults)
+  return Bucket
+end
+
+local function capped(c) return c.kind ~= QUOTA and c.kind ~= LEARNED end
+
+local function mostOf(c, headroom) return c.max - ceil(c.max * headroom - 1e-9) end
+
+local function quotaLeft(q) return q and max(0, q.balance) or -FOREVER end
+
+local function pay(q, n)
+  if q and q.balance ~= FOREVER then q.balance = q.balance - n end
+end
+
+-- usageOf returns what is used, held and left, and the time until more is left.
+local function usageOf(c)
+  local meter = c.x.meter
+  local used = meter.used(c)
+  if c.kind == QUOTA then return used, c.held, quotaLeft(c.x.quota), 0 end
+  if c.kind == LEARNED then return used, c.held, Learned.left(c) end
+  local left = max(0, c.max - used - c.held)
+  local timed = left < c.max and c.kind ~= CONCURRENCY
+  return used, c.held, left, timed and meter.wait(c, left + 1, c.max, c.x.lag) or 0
+end
+
+local function spareOf(c)
+  if c.kind == QUOTA then return 0 end
+  if c.kind == LEARNED then return Learned.spare(c) end
+  return floor(max(0, floor(c.max / 2) - c.x.meter.used(c) - c.held) / 4)
+end

@@ -1,0 +1,95 @@
+-- The start of every script: the shard's header, which holds its clock.
+--
+-- KEYS[1]  the header
+-- ARGV[1]  the input, a MessagePack map whose fields have their Go names. Here:
+--          Channel; Cluster; Born and Until, the header as the caller last saw it; and
+--          Clock, which replaces TIME in tests
+--
+-- Instants and spans are whole microseconds, which a Lua number holds exactly.
+-- Nothing is written until all has been read, as a script does not roll back.
+
+local FORMAT = 1
+local FOREVER = 2 ^ 52
+local CHECK_PRIMARY_EVERY = 500000 -- less than any failover takes
+local EVENT_TURN, EVENT_CHANGED, EVENT_LOST = 0, 1, 2
+
+local call, min, max, floor, ceil = redis.call, math.min, math.max, math.floor, math.ceil
+local pack, format = cmsgpack.pack, string.format
+
+local input = cmsgpack.unpack(ARGV[1])
+local events = {}
+
+-- int spells a number for Redis, which would otherwise round it or use an exponent.
+local function int(n) return format('%d', n) end
+
+local function decode(blob, key)
+  if not blob then return nil end
+  local ok, record = pcall(cmsgpack.unpack, blob)
+  if not ok or type(record) ~= 'table' or record.v ~= FORMAT then
+    error({ err = 'SPEEDTRAP unknown format version in ' .. key })
+  end
+  return record
+end
+
+local now = input.Clock
+if now == 0 then
+  local time = call('TIME')
+  now = time[1] * 1000000 + time[2]
+end
+
+local header = decode(call('GET', KEYS[1]), KEYS[1])
+  or { v = FORMAT, born = now, now = now, offset = 0, expires = 0, stamp = 0, checkedAt = 0, lostAt = 0, wipedAt = 0 }
+
+-- A clock that steps back is carried on from where it was.
+header.offset = max(header.offset, header.now - now)
+now = now + header.offset
+header.now = now
+
+local function ttl(expires) return int(max(1, ceil((expires - now) / 1000))) end
+
+local function lose(at)
+  if header.lostAt < at then
+    header.lostAt = at
+    events[#events + 1] = { Kind = EVENT_LOST, Path = '' }
+  end
+end
+
+local function info(section)
+  local text = redis.pcall('INFO', section)
+  return type(text) == 'string' and text or ''
+end
+
+-- replaced reports whether the server has been promoted or restarted since the
+-- last check, and so may lack writes. A slot that was merely moved lacks none.
+local function replaced()
+  local replication, was = info('replication'), header.primary
+  header.primary = replication:match('master_replid:(%x+)')
+  if not header.primary or was == header.primary then return false end
+  header.cluster = info('cluster'):find('cluster_enabled:1') ~= nil
+  if not was then return false end
+  local uptime = tonumber(info('server'):match('uptime_in_seconds:(%d+)')) or 0
+  return was == replication:match('master_replid2:(%x+)') or (uptime - 1) * 1000000 < now - header.checkedAt
+end
+
+if input.Born ~= header.born and now < input.Until and input.Born > header.wipedAt then
+  lose(header.born)
+end
+if now >= header.checkedAt + CHECK_PRIMARY_EVERY then
+  if replaced() then lose(now) end
+  header.checkedAt = now
+end
+
+if header.cluster and not input.Cluster then
+  -- Its keys would differ from those of other processes, which would double the limit.
+  error({ err = 'SPEEDTRAP this is a Redis Cluster: give redisstore.New the *redis.ClusterClient itself' })
+end
+
+-- finish keeps the header until at least expires, and announces the events. A
+-- user who may not publish cannot subscribe either, and then does not rely on it.
+local function finish(expires)
+  header.expires = max(header.expires, expires)
+  call('SET', KEYS[1], pack(header), 'PX', ttl(header.expires))
+  for _, event in ipairs(events) do
+    redis.pcall('PUBLISH', input.Channel, pack(event))
+  end
+end

@@ -1,0 +1,102 @@
+// Package redisstore shares a trap's usage between processes through Redis.
+//
+// It works on a single server, behind Sentinel and on Cluster, with Redis 6.2
+// or later or with Valkey. Each decision is one atomic script on Redis's clock,
+// and concurrent decisions share a pipeline. Each open trap also keeps one
+// connection subscribed, to hear of controls and freed capacity.
+//
+// docs/redis-layout.md describes what is stored.
+package redisstore
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"sync"
+
+	"github.com/bsm/redislock"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/speedtrap/speedtrap/store"
+)
+
+// Store implements [store.Store]. Any number of traps may share one.
+type Store struct {
+	client  redis.UniversalClient
+	cluster bool
+	batcher batcher
+	clock   func() store.Micros // replaces Redis's in tests
+
+	mu       sync.RWMutex
+	memories map[string]*memory // of the traps being watched; guarded by mu
+}
+
+// New returns a store on client, which needs no special options and remains
+// the caller's to close, after the traps. New does not contact Redis.
+func New(client redis.UniversalClient) *Store {
+	_, cluster := client.(clusterClient)
+	return &Store{
+		client:   client,
+		cluster:  cluster,
+		batcher:  batcher{client: client},
+		clock:    func() store.Micros { return 0 },
+		memories: map[string]*memory{},
+	}
+}
+
+type clusterClient interface {
+	ForEachMaster(context.Context, func(context.Context, *redis.Client) error) error
+}
+
+// Sync implements [store.Store].
+func (s *Store) Sync(ctx context.Context, req *store.Request) (*store.Reply, error) {
+	in := syncInput{Request: *req, Parent: req.Key.Parent().Path, IDs: make([]string, len(req.Limits))}
+	pooled := false
+	for i, l := range req.Limits {
+		in.IDs[i] = l.ID()
+		in.Quotas = in.Quotas || l.Kind == store.Quota
+		pooled = pooled || l.Shared
+	}
+	sh := s.home(req.Key, pooled)
+	keys := sh.controlKeys(req.Key)
+	in.common = s.common(sh, keys)
+	keys = sh.appendScope(keys, req.Key.Path, ownScope, in.Quotas)
+	if pooled {
+		keys = sh.appendScope(keys, in.Parent, poolScope, in.Quotas)
+	}
+	j, err := newJob(syncScript, keys, &in)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.batcher.run(ctx, j); err != nil {
+		return nil, err
+	}
+	return s.readReply(req, &in.common, sh, keys, j.reply)
+}
+
+// Elect implements [store.Store]. The lock is never released: its name holds
+// the round, and its expiry is what replaces a prober that has died.
+func (s *Store) Elect(ctx context.Context, trap string, p store.Probe, lease store.Micros) (bool, error) {
+	name := s.shard(trap, 0).key(p.Path, "probe:"+strconv.FormatInt(int64(p.Round), 10))
+	err := walkAway(ctx, func() error {
+		_, err := redislock.Obtain(ctx, s.client, name, lease.Duration(), nil)
+		return err
+	})
+	if errors.Is(err, redislock.ErrNotObtained) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// walkAway returns when f does or ctx ends. go-redis by default heeds no
+// context once it is waiting on a socket.
+func walkAway(ctx context.Context, f func() error) error {
+	done := make(chan error, 1)
+	go func() { done <- f() }()
+	select {
+	case err := <-done:
+		return classify(err)
+	case <-ctx.Done():
+		return silence(ctx)
+	}
+}
