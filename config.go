@@ -1,0 +1,168 @@
+package speedtrap
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/speedtrap/speedtrap/store"
+)
+
+// Config describes a trap. Only Name and Store are required.
+type Config struct {
+	// Name identifies the trap in the store, in errors and in metrics. It is
+	// printable text of at most 256 bytes.
+	Name string
+
+	// Store is where the fleet's usage is kept: redisstore.New or memstore.New.
+	Store store.Store
+
+	// Limits must all have room for a call; at most 16. A trap without any
+	// serves only a Transport, which learns them from the API's responses.
+	Limits []Limit
+
+	// Mode is what happens to a call that does not fit. The default is Reject.
+	Mode Mode
+
+	// OnExceeded is called once for each call that does not fit, in every mode,
+	// on the caller's goroutine.
+	OnExceeded func(context.Context, Warning)
+
+	// MaxWait bounds the time in the queue. Zero leaves it to the context.
+	MaxWait time.Duration
+
+	// MaxQueue bounds the calls that wait in this process, over all keys. When
+	// it is reached, the newest waiter of the lowest priority is rejected. Zero
+	// means 10,000.
+	MaxQueue int
+
+	// MaxLag is the longest that a call takes to be counted by the API. Zero
+	// means 250 ms from the request being written for a Transport, and 1 s from
+	// admission otherwise, or 2% of the shortest window if that is more.
+	MaxLag time.Duration
+
+	// Lease is how long a process may be silent before the store charges its
+	// holds and drops its waiters. Zero means 5 s; it is 50 ms to 1 h.
+	Lease time.Duration
+
+	// Defaults are options for every call, which a call's own override.
+	Defaults []Option
+
+	// StartStopped makes the trap stopped until some process calls Start or Reset.
+	StartStopped bool
+
+	// NoLearning makes a Transport ignore the budgets in response headers.
+	// Refusals still pause the key.
+	NoLearning bool
+
+	// StoreTimeout is the longest that a call waits for the store to answer.
+	// Zero means 500 ms.
+	StoreTimeout time.Duration
+
+	// WhenStoreDown is what happens while the store does not answer. The default
+	// is FailClosed.
+	WhenStoreDown Fallback
+
+	// Logger is told of warnings, of the API's refusals and of the store's
+	// health. Nil is silent.
+	Logger *slog.Logger
+
+	// Hooks report what the trap does, for metrics and traces.
+	Hooks Hooks
+}
+
+// Mode is what happens to a call that does not fit.
+type Mode int
+
+const (
+	// Reject returns an error at once.
+	Reject Mode = iota
+	// Queue waits for room. A call that cannot start before its deadline or
+	// MaxWait is rejected as soon as that is plain.
+	Queue
+	// LetOffWithAWarning runs every call, whatever goes wrong. One that Reject
+	// would have refused is not charged, so the warnings predict enforcement.
+	LetOffWithAWarning
+)
+
+// String returns "reject", "queue" or "warn".
+func (m Mode) String() string {
+	if m < Reject || m > LetOffWithAWarning {
+		return fmt.Sprintf("Mode(%d)", int(m))
+	}
+	return [...]string{"reject", "queue", "warn"}[m]
+}
+
+// A Fallback is what a trap does while its store does not answer.
+type Fallback struct {
+	open, share bool
+	instances   int
+}
+
+// FailClosed admits nothing: calls get [ErrStoreUnavailable], or in Queue mode
+// wait within their bounds. It is the only fallback that cannot exceed a limit.
+func FailClosed() Fallback { return Fallback{} }
+
+// FailOpen admits every call, and reports them when the store is back.
+func FailOpen() Fallback { return Fallback{open: true} }
+
+// LocalShare lets each of the fleet's instances use its part of every limit,
+// which starts out spent, and report it when the store is back. A key fails
+// closed if it has a quota, was stopped or paused, or if a part is too small
+// for the call.
+func LocalShare(instances int) Fallback { return Fallback{share: true, instances: instances} }
+
+// What a trap accepts, well above real use.
+const (
+	maxNameLen  = 256
+	maxUnitLen  = 64
+	maxKeyLen   = 8 << 10
+	maxKeyDepth = 8
+	maxLimits   = 16
+	maxPriority = 1_000_000
+	maxWindow   = 400 * 24 * time.Hour
+)
+
+// complete checks the fields other than Limits and Defaults, and fills in zeros.
+func (c *Config) complete() error {
+	bad := func(field, want string, value any) error {
+		return fmt.Errorf("speedtrap: Config.%s is %v; want %s", field, value, want)
+	}
+	switch {
+	case !printable(c.Name, maxNameLen):
+		return bad("Name", "printable text of 1 to 256 bytes", fmt.Sprintf("%.40q", c.Name))
+	case c.Store == nil:
+		return bad("Store", "redisstore.New or memstore.New", nil)
+	case c.Mode < Reject || c.Mode > LetOffWithAWarning:
+		return bad("Mode", "Reject, Queue or LetOffWithAWarning", c.Mode)
+	case c.MaxWait < 0:
+		return bad("MaxWait", "0 or more", c.MaxWait)
+	case c.MaxQueue < 0:
+		return bad("MaxQueue", "0 or more", c.MaxQueue)
+	case c.MaxLag < 0 || c.MaxLag > maxWindow:
+		return bad("MaxLag", "0 to 400 days", c.MaxLag)
+	case c.Lease != 0 && (c.Lease < 50*time.Millisecond || c.Lease > time.Hour):
+		return bad("Lease", "0, or 50ms to 1h", c.Lease)
+	case c.StoreTimeout < 0 || c.StoreTimeout > time.Hour:
+		return bad("StoreTimeout", "0 to 1h", c.StoreTimeout)
+	case c.WhenStoreDown.share && (c.WhenStoreDown.instances < 1 || c.WhenStoreDown.instances > 10_000):
+		return bad("WhenStoreDown", "1 to 10,000 instances", fmt.Sprintf("LocalShare(%d)", c.WhenStoreDown.instances))
+	}
+	c.MaxQueue = cmp.Or(c.MaxQueue, 10_000)
+	c.Lease = cmp.Or(c.Lease, 5*time.Second)
+	c.StoreTimeout = cmp.Or(c.StoreTimeout, 500*time.Millisecond)
+	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
+	c.Defaults = slices.Clone(c.Defaults)
+	return nil
+}
+
+func printable(s string, most int) bool {
+	return s != "" && len(s) <= most && utf8.ValidString(s) &&
+		!strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsPrint(r) })
+}

@@ -1,0 +1,81 @@
+package speedtrap
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/speedtrap/speedtrap/store"
+)
+
+// ErrSpeeding matches every [*SpeedingError].
+var ErrSpeeding = errors.New("speedtrap: speeding")
+
+// Refusals that time alone will not cure. Match them with [errors.Is].
+var (
+	ErrStopped          = errors.New("speedtrap: stopped")
+	ErrNoQuota          = errors.New("speedtrap: the key has no quota")
+	ErrQuotaSpent       = errors.New("speedtrap: the quota is spent")
+	ErrCostTooHigh      = errors.New("speedtrap: the cost is too high")
+	ErrStoreUnavailable = errors.New("speedtrap: the store is unavailable") // wraps the cause
+	ErrClosed           = errors.New("speedtrap: the trap is closed")
+)
+
+// A SpeedingError is a refusal that time will cure. The call used nothing.
+type SpeedingError struct {
+	Name   string // of the trap
+	Reason Reason
+	// WaitTime is above zero. It counts the queue and assumes MaxLag for calls
+	// in flight, so a lone retry after it succeeds. While a hold has no known
+	// end, as under Concurrency, it is a hint.
+	WaitTime time.Duration
+}
+
+func (e *SpeedingError) Error() string {
+	wait := (e.WaitTime + time.Millisecond - 1).Truncate(time.Millisecond)
+	return fmt.Sprintf("speedtrap: %s: %s; retry in %v", e.Name, e.Reason, wait)
+}
+
+// Is reports whether target is [ErrSpeeding].
+func (e *SpeedingError) Is(target error) bool { return target == ErrSpeeding }
+
+// Reason is what stood in a call's way.
+type Reason string
+
+// The reasons for a [SpeedingError].
+const (
+	ReasonLimit     Reason = "over the limit"              // configured, or reported by the API
+	ReasonQueue     Reason = "other calls come first"      // nobody overtakes a waiter
+	ReasonQueueFull Reason = "the queue is full"           // see Config.MaxQueue
+	ReasonPause     Reason = "paused"                      // by Pause, or by the API's refusal
+	ReasonProbe     Reason = "one call is testing the API" // after a refusal, or to learn its limits
+	ReasonRecovery  Reason = "the store is recovering"     // it lost usage, which is being reported again
+)
+
+// refusal is the error for a verdict other than a grant.
+func (e *engine) refusal(v store.Verdict) error {
+	reason := ReasonLimit
+	switch v.Outcome {
+	case store.Stopped:
+		return ErrStopped
+	case store.QuotaUnset:
+		return ErrNoQuota
+	case store.QuotaSpent:
+		return ErrQuotaSpent
+	case store.Behind:
+		reason = ReasonQueue
+	case store.Paused:
+		reason = ReasonPause
+	case store.Probing, store.Learning:
+		reason = ReasonProbe
+	case store.Recovering:
+		reason = ReasonRecovery
+	}
+	return e.speeding(reason, v.Wait)
+}
+
+func (e *engine) speeding(reason Reason, wait micros) error {
+	return &SpeedingError{Name: e.Name, Reason: reason, WaitTime: max(wait, 1).Duration()}
+}
+
+func unavailable(cause error) error { return fmt.Errorf("%w: %w", ErrStoreUnavailable, cause) }

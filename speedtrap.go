@@ -1,0 +1,135 @@
+// Package speedtrap keeps a fleet of processes within an API's rate limit.
+//
+// Give it the limit that the API documents, and the fleet runs close to that
+// limit without being refused. An API counts a call when it arrives, not when
+// it is sent, so a [Trap] holds a call's cost from admission and lets it begin
+// to expire only once the API has surely counted it: at the call's end, or
+// after [Config.MaxLag].
+//
+// The price is that a window's usable share is about
+//
+//	window / (window + min(latency, MaxLag))
+//
+// which is at least 98% of a limit per minute, but can be 80% of a limit per
+// second on a slow API. A smaller MaxLag buys it back.
+//
+// Put a [Transport] under an HTTP client, or wrap any function with [Trap.Run].
+package speedtrap
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+)
+
+// A Trap admits calls within a set of limits, which it shares with every trap
+// of the same name on the same store. It is safe for concurrent use.
+//
+// A call that does not fit is rejected with a [*SpeedingError], queued or let
+// off with a warning, as [Config.Mode] says. Queued calls start in order of
+// priority and then of arrival, across processes.
+type Trap struct {
+	engine *engine
+	parent *Trap // nil unless made by For
+	key    keyPath
+	limits []Limit // given to For
+	err    error   // from For, for whatever is called next
+
+	usual atomic.Pointer[plan] // of a call without options
+}
+
+// New returns a trap, or an error that names the field of cfg that is wrong.
+// It does not wait for the store. Call [Trap.Close] when done.
+func New(cfg Config) (*Trap, error) {
+	e, err := newEngine(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return &Trap{engine: e}, nil
+}
+
+// For returns a view of t whose calls are counted apart from those of other
+// keys. It is cheap, needs no closing, and can itself be given keys.
+//
+// Any limits replace t's for this key, except that t's Shared limits and its
+// Quota still apply. A key is hashed before it is stored and is never printed,
+// so it may be a credential. An empty key makes every call an error.
+func (t *Trap) For(key string, limits ...Limit) *Trap {
+	view := &Trap{engine: t.engine, parent: t, limits: slices.Clone(limits), err: t.err}
+	if view.err == nil {
+		view.key, view.err = t.key.child(key)
+	}
+	return view
+}
+
+// Name returns [Config.Name].
+func (t *Trap) Name() string { return t.engine.Name }
+
+// String returns the trap's name, so that printing a view does not print its key.
+func (t *Trap) String() string { return t.engine.Name }
+
+// Run calls fn once the limits allow it, and returns fn's error untouched.
+// If fn is not called, nothing is used and the error says why.
+//
+// The context given to fn serves [Settle], [ReportRefusal] and a [Transport] on
+// the same trap.
+func (t *Trap) Run(ctx context.Context, fn func(context.Context) error, opts ...Option) error {
+	c, err := t.engine.admit(ctx, t.plan(ctx, opts), viaRun)
+	if err != nil {
+		return err
+	}
+	answered := false // stays so if fn panics
+	defer func() { c.returned(answered) }()
+	err = fn(c)
+	answered = ctx.Err() == nil && (err == nil || !abandoned(err))
+	return err
+}
+
+// abandoned reports whether err says that a call was given up on, and so may
+// still reach the API.
+func abandoned(err error) bool {
+	timeout, ok := errors.AsType[interface {
+		error
+		Timeout() bool
+	}](err)
+	return ok && timeout.Timeout() || errors.Is(err, context.Canceled)
+}
+
+// Do is [Trap.Run] for a function that returns a value.
+func Do[T any](ctx context.Context, t *Trap, fn func(context.Context) (T, error), opts ...Option) (T, error) {
+	var result T
+	err := t.Run(ctx, func(ctx context.Context) (err error) {
+		result, err = fn(ctx)
+		return err
+	}, opts...)
+	return result, err
+}
+
+// Take admits a call that has no function to wrap. Its cost is charged after
+// MaxLag, or at once with [Arrived]. The status is the one that came with the
+// decision, and is filled in for most refusals too.
+//
+// Take cannot tell when a call ends, so it is an error under [Concurrency].
+func (t *Trap) Take(ctx context.Context, opts ...Option) (Status, error) {
+	p := t.plan(ctx, opts).clone()
+	var status Status
+	p.status = &status
+	c, err := t.engine.admit(ctx, p, viaTake)
+	if err == nil {
+		c.taken()
+	}
+	return status, err
+}
+
+// Close ends the calls that are waiting, and all later ones, with [ErrClosed],
+// and hands back what the process holds. Calls that are running go on. An error
+// means that the store could not be told, and will act when the lease runs out.
+//
+// Close on a view made by [Trap.For] does nothing.
+func (t *Trap) Close() error {
+	if t.parent != nil {
+		return nil
+	}
+	return t.engine.close()
+}
