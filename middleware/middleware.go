@@ -1,0 +1,2 @@
+// Package middleware guards a net/http server with a trap.
+package middleware
