@@ -1,0 +1,113 @@
+// Command bench runs speedtrap and its peers in turn, on a Redis that it starts
+// itself, and prints Markdown tables of what it measures.
+//
+//	go run . # everything, in about ten minutes
+//	go run . -s busy,keys --repeats 5
+//	go run . -s wide --rows Cluster --cpu-profile cpu.out
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"runtime/pprof"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/speedtrap/speedtrap/internal/redistest"
+)
+
+type section struct {
+	name string
+	run  func(*bench) (*table, error)
+}
+
+var sections = []section{
+	{"busy", (*bench).busyKey},
+	{"over", (*bench).overTheLimit},
+	{"keys", (*bench).manyKeys},
+	{"occasional", (*bench).occasionalCall},
+	{"memstore", (*bench).inProcess},
+	{"transport", (*bench).transport},
+	{"memory", (*bench).memory},
+	{"script", (*bench).scriptTime},
+	{"wide", (*bench).wide},
+}
+
+// A bench is the command line, and the Redis that the sections share.
+type bench struct {
+	Sections []string `short:"s" enum:"${sections}" default:"${sections}" help:"Which to run. The default is all: ${enum}."`
+
+	Duration   time.Duration  `default:"1s" help:"Length of one timed run, after a warm-up of a fifth of that."`
+	Repeats    int            `default:"3" help:"Timed runs to take the median of."`
+	Rows       *regexp.Regexp `default:"." help:"Measure only the rows whose name matches, where a section compares limiters or cases."`
+	CPUProfile string         `type:"path" placeholder:"FILE" help:"Write a CPU profile of this process."`
+
+	redis *redistest.Server
+}
+
+func main() {
+	var names []string
+	for _, s := range sections {
+		names = append(names, s.name)
+	}
+	var b bench
+	cli := kong.Parse(&b, kong.Name("bench"), kong.Vars{"sections": strings.Join(names, ",")},
+		kong.Description("Measure speedtrap beside its peers."))
+	cli.FatalIfErrorf(b.run())
+}
+
+// Validate is called by kong.
+func (b *bench) Validate() error {
+	if b.Duration <= 0 || b.Repeats <= 0 {
+		return errors.New("--duration and --repeats must be above zero")
+	}
+	return nil
+}
+
+func (b *bench) run() (err error) {
+	if b.redis, err = redistest.Launch(); err != nil {
+		return err
+	}
+	defer b.redis.Close()
+
+	if b.CPUProfile != "" {
+		file, err := os.Create(b.CPUProfile)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		if err := pprof.StartCPUProfile(file); err != nil {
+			return err
+		}
+		defer pprof.StopCPUProfile()
+	}
+
+	setting, err := b.setting()
+	if err != nil {
+		return err
+	}
+	fmt.Println(setting)
+	for _, s := range sections {
+		if !slices.Contains(b.Sections, s.name) {
+			continue
+		}
+		t, err := s.run(b)
+		if err != nil {
+			return fmt.Errorf("%s: %w", s.name, err)
+		}
+		fmt.Println(t)
+	}
+	return nil
+}
+
+type named interface{ label() string }
+
+// chosen returns the rows that the command line asks for.
+func chosen[T named](b *bench, rows []T) []T {
+	return slices.DeleteFunc(slices.Clone(rows), func(row T) bool { return !b.Rows.MatchString(row.label()) })
+}

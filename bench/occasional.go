@@ -1,0 +1,85 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/speedtrap/speedtrap/internal/redistest"
+)
+
+const occasionalGap = 100 * time.Millisecond
+
+func (b *bench) occasionalCall() (*table, error) {
+	// So far that the rest of a call's time is small beside one round trip.
+	const distance = 10 * time.Millisecond
+	proxy, err := redistest.LaunchProxy(b.redis.Addr)
+	if err != nil {
+		return nil, err
+	}
+	defer proxy.Close()
+	proxy.Delay(distance)
+
+	contenders := chosen(b, onRedis)
+	near, err := b.latencies(contenders, b.redis.Addr)
+	if err != nil {
+		return nil, err
+	}
+	far, err := b.latencies(contenders, proxy.Addr)
+	if err != nil {
+		return nil, err
+	}
+
+	var usual time.Duration
+	for i, c := range contenders {
+		if c.name == usualPeer {
+			usual = near[i]
+		}
+	}
+	t := newTable("An occasional call",
+		fmt.Sprintf("One call every %v. Round trips are the latency with Redis %v away, divided by that.", occasionalGap, distance),
+		"Limiter", "Median latency", "÷ redis_rate", "Round trips on the caller's path")
+	for i, c := range contenders {
+		t.add(c.name, micros(near[i]), ratio(near[i], usual), fmt.Sprintf("%.1f", float64(far[i])/float64(distance)))
+	}
+	return t, nil
+}
+
+// latencies returns each contender's median. They share the gap between calls,
+// each with its own part of it.
+func (b *bench) latencies(contenders []contender, addr string) ([]time.Duration, error) {
+	const warmUpCalls = 2
+	calls := max(1, int(2*b.Duration/occasionalGap)) * b.Repeats
+	medians := make([]time.Duration, len(contenders))
+	start := time.Now()
+	var group errgroup.Group
+	for i, c := range contenders {
+		group.Go(func() error {
+			rdb := redis.NewClient(&redis.Options{Addr: addr})
+			defer rdb.Close()
+			decide, stop, err := c.open(rdb, trial{limit: per(100, time.Second)})
+			if err != nil {
+				return err
+			}
+			defer stop()
+
+			var times []time.Duration
+			next := start.Add(occasionalGap * time.Duration(i) / time.Duration(len(contenders)))
+			for range warmUpCalls + calls {
+				next = next.Add(occasionalGap)
+				time.Sleep(time.Until(next))
+				asked := time.Now()
+				if _, err := decide(context.Background(), c.name); err != nil {
+					return fmt.Errorf("%s: %w", c.name, err)
+				}
+				times = append(times, time.Since(asked))
+			}
+			medians[i] = median(times[warmUpCalls:])
+			return nil
+		})
+	}
+	return medians, group.Wait()
+}
