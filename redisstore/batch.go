@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
-	"github.com/redis/go-redis/v9"
 )
 
 const (
@@ -15,19 +14,6 @@ const (
 	maxPipelines = 2
 	maxPipeline  = 256
 )
-
-// A job is one run of a script.
-type job struct {
-	script *redis.Script
-	keys   []string
-	arg    []byte
-
-	done  chan struct{} // closed once reply and err are set
-	reply []any
-	err   error
-
-	pipeline *pipeline // that has taken it; guarded by batcher.mu
-}
 
 // A pipeline is one round trip.
 type pipeline struct {
@@ -38,7 +24,7 @@ type pipeline struct {
 // A batcher sends the jobs that are waiting at one moment in one pipeline. A
 // lone job goes at once, and callers can leave while Redis hangs.
 type batcher struct {
-	client redis.UniversalClient
+	send func(context.Context, []*job)
 
 	mu      sync.Mutex // guards the rest
 	queue   []*job     // at most the jobs of callers that are waiting
@@ -149,36 +135,6 @@ func (b *batcher) work() {
 		}
 	}
 	b.workers--
-}
-
-func (b *batcher) send(ctx context.Context, jobs []*job) {
-	if len(jobs) == 1 {
-		j := jobs[0]
-		j.reply, j.err = j.script.Run(ctx, b.client, j.keys, j.arg).Slice()
-		return
-	}
-	pipe := b.client.Pipeline()
-	cmds := make([]*redis.Cmd, len(jobs))
-	for i, j := range jobs {
-		cmds[i] = j.script.EvalSha(ctx, pipe, j.keys, j.arg)
-	}
-	_, failed := pipe.Exec(ctx)
-	var unknown []*job
-	for i, j := range jobs {
-		if j.reply, j.err = cmds[i].Slice(); cmds[i].Err() == nil && j.err != nil && failed != nil {
-			j.err = failed // the pipeline failed before this command had a result
-		}
-		if redis.HasErrorPrefix(j.err, "NOSCRIPT") {
-			unknown = append(unknown, j)
-		}
-	}
-	if unknown != nil {
-		// A pipeline cannot load a script. A lone job does, for the rest.
-		b.send(ctx, unknown[:1])
-		if len(unknown) > 1 && unknown[0].err == nil {
-			b.send(ctx, unknown[1:])
-		}
-	}
 }
 
 func newBackOff(first, longest time.Duration) backoff.BackOff {

@@ -29,25 +29,21 @@ func (s *Store) Control(ctx context.Context, key store.Key, c store.Control) err
 func (s *Store) order(ctx context.Context, shards []shard, path string, c store.Control) (drained bool, err error) {
 	jobs, sent := make([]*job, len(shards)), make([]string, len(shards))
 	for i, sh := range shards {
-		keys := []string{sh.key("", headerKey), sh.key(path, controlKey)}
-		in := controlInput{s.common(sh, keys), c, path, rand.Text()}
-		if jobs[i], err = newJob(controlScript, keys, &in); err != nil {
-			return false, err
-		}
-		sent[i] = in.Controls[0]
+		keys := []string{sh.key(path, controlKey)}
+		sent[i] = strings.Join(s.memory(sh.trap).recallControls(keys), "")
+		jobs[i] = &job{script: controlScript, shard: sh, keys: keys, arg: encode(controlInput{s.common(sh), c, path, sent[i], rand.Text()})}
 	}
 	if err := s.batcher.run(ctx, jobs...); err != nil {
 		return false, err
 	}
 	for i, sh := range shards {
-		var bad bool
-		r := reader{jobs[i].reply, &bad}
-		blob, once := next[string](&r), r.flag()
-		if bad {
+		reply := jobs[i].reply
+		if len(reply) != 2 {
 			return false, errBadReply
 		}
-		s.memory(sh.trap).sawControl(sh, jobs[i].keys[1], sent[i], blob)
-		drained = drained || once
+		blob, _ := reply[0].(string)
+		s.memory(sh.trap).sawControl(sh, jobs[i].keys[0], sent[i], blob)
+		drained = drained || reply[1] == int64(1)
 	}
 	return drained, nil
 }
@@ -79,13 +75,8 @@ func (s *Store) pin(ctx context.Context, sh shard, names []string) error {
 		if kind != ownScope && kind != poolScope {
 			continue
 		}
-		keys := sh.controlKeys(store.Key{Trap: sh.trap, Path: path})
-		in := s.common(sh, keys)
-		j, err := newJob(pinScript, sh.appendScope(keys, path, kind, false), &in)
-		if err != nil {
-			return err
-		}
-		jobs = append(jobs, j)
+		keys := sh.appendScope(sh.controlKeys(store.Key{Trap: sh.trap, Path: path}), path, kind, false)
+		jobs = append(jobs, &job{script: pinScript, shard: sh, keys: keys, arg: encode(s.common(sh))})
 	}
 	return s.batcher.run(ctx, jobs...)
 }
@@ -136,11 +127,8 @@ func (s *Store) SetQuotas(ctx context.Context, balances []store.Balance) error {
 			if b.Limit.Shared {
 				path, scope = b.Key.Parent().Path, poolScope
 			}
-			keys := []string{sh.key("", headerKey), sh.key(path, scope+quotaKey)}
-			var err error
-			if jobs[i], err = newJob(quotaScript, keys, &quotaInput{s.common(sh, keys[:1]), b.Limit.ID(), b.Amount, rand.Text()}); err != nil {
-				return err
-			}
+			in := quotaInput{s.common(sh), b.Limit.ID(), b.Amount, rand.Text()}
+			jobs[i] = &job{script: quotaScript, shard: sh, keys: []string{sh.key(path, scope+quotaKey)}, arg: encode(in)}
 		}
 		if err := s.batcher.run(ctx, jobs...); err != nil {
 			return err

@@ -28,8 +28,8 @@ func passing(err error) bool { return fromRedis(err) && passingCodes.MatchString
 // classify marks the errors that are Redis's considered answer as lasting.
 func classify(err error) error {
 	switch {
-	case err == nil:
-		return nil
+	case err == nil, errors.Is(err, store.ErrLasting):
+		return err
 	case errors.Is(err, redis.ErrClosed), fromRedis(err) && !passing(err) && !outageCodes.MatchString(err.Error()):
 		return fmt.Errorf("redis: %w (%w)", err, store.ErrLasting)
 	}

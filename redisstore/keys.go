@@ -75,10 +75,10 @@ func (sh shard) split(name string) (path, kind string) {
 	return path, kind
 }
 
-// controlKeys returns the header, and the controls from the trap down to key.
+// controlKeys returns the controls from the trap down to key.
 func (sh shard) controlKeys(key store.Key) []string {
 	lineage := key.Lineage()
-	keys := append(make([]string, 0, len(lineage)+7), sh.key("", headerKey))
+	keys := make([]string, 0, len(lineage)+6) // with room for the scopes
 	for _, k := range lineage {
 		keys = append(keys, sh.key(k.Path, controlKey))
 	}

@@ -63,26 +63,40 @@ func (s *Store) remember(trap string) (m *memory, release func()) {
 	}
 }
 
-func (m *memory) recall(c *common, sh shard, controls []string) {
+func (m *memory) recallHeader(sh shard) knownHeader {
 	if m == nil {
-		return
+		return knownHeader{}
 	}
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	h := m.headers[sh]
-	c.Born, c.Until = h.born, h.until
-	for i, name := range controls {
-		c.Controls[i] = m.controls[name].blob
-	}
+	return m.headers[sh]
 }
 
-func (m *memory) sawHeader(sh shard, born, until store.Micros) {
+// recallControls returns the stored form of each control, or nil if none is known.
+func (m *memory) recallControls(names []string) (blobs []string) {
+	if m == nil {
+		return nil
+	}
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	for i, name := range names {
+		if c, ok := m.controls[name]; ok {
+			if blobs == nil {
+				blobs = make([]string, len(names))
+			}
+			blobs[i] = c.blob
+		}
+	}
+	return blobs
+}
+
+func (m *memory) sawHeader(sh shard, h knownHeader) {
 	if m == nil {
 		return
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.headers[sh] = knownHeader{born, until}
+	m.headers[sh] = h
 }
 
 // sawControl records that a script which was told of sent found blob.

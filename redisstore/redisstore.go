@@ -11,6 +11,7 @@ package redisstore
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
 	"sync"
 
@@ -35,13 +36,9 @@ type Store struct {
 // the caller's to close, after the traps. New does not contact Redis.
 func New(client redis.UniversalClient) *Store {
 	_, cluster := client.(clusterClient)
-	return &Store{
-		client:   client,
-		cluster:  cluster,
-		batcher:  batcher{client: client},
-		clock:    func() store.Micros { return 0 },
-		memories: map[string]*memory{},
-	}
+	s := &Store{client: client, cluster: cluster, clock: func() store.Micros { return 0 }, memories: map[string]*memory{}}
+	s.batcher.send = s.send
+	return s
 }
 
 type clusterClient interface {
@@ -50,28 +47,33 @@ type clusterClient interface {
 
 // Sync implements [store.Store].
 func (s *Store) Sync(ctx context.Context, req *store.Request) (*store.Reply, error) {
-	in := syncInput{Request: *req, Parent: req.Key.Parent().Path, IDs: make([]string, len(req.Limits))}
-	pooled := false
-	for i, l := range req.Limits {
-		in.IDs[i] = l.ID()
-		in.Quotas = in.Quotas || l.Kind == store.Quota
-		pooled = pooled || l.Shared
-	}
+	pooled := slices.ContainsFunc(req.Limits, func(l store.Limit) bool { return l.Shared })
+	quotas := slices.ContainsFunc(req.Limits, func(l store.Limit) bool { return l.Kind == store.Quota })
 	sh := s.home(req.Key, pooled)
-	keys := sh.controlKeys(req.Key)
-	in.common = s.common(sh, keys)
-	keys = sh.appendScope(keys, req.Key.Path, ownScope, in.Quotas)
+	controls := sh.controlKeys(req.Key)
+	keys := sh.appendScope(controls, req.Key.Path, ownScope, quotas)
 	if pooled {
-		keys = sh.appendScope(keys, in.Parent, poolScope, in.Quotas)
+		keys = sh.appendScope(keys, req.Key.Parent().Path, poolScope, quotas)
 	}
-	j, err := newJob(syncScript, keys, &in)
-	if err != nil {
+	m := s.memory(sh.trap)
+	known := m.recallControls(controls)
+	j := &job{script: syncScript, shard: sh, keys: keys}
+	var err error
+	if j.arg, err = encodeRequest(req, len(controls), quotas, known); err != nil {
 		return nil, err
 	}
 	if err := s.batcher.run(ctx, j); err != nil {
 		return nil, err
 	}
-	return s.readReply(req, &in.common, sh, keys, j.reply)
+	reply, found, err := decodeReply(req, j.answer)
+	for i, blob := range found {
+		var sent string
+		if known != nil {
+			sent = known[i]
+		}
+		m.sawControl(sh, controls[i], sent, blob)
+	}
+	return reply, err
 }
 
 // Elect implements [store.Store]. The lock is never released: its name holds

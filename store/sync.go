@@ -128,7 +128,6 @@ type Reply struct {
 type Verdict struct {
 	Outcome Outcome
 	Queued  bool   // it was not granted and has kept its place
-	Limit   int    // for Limited: the index of the limit with the longest wait
 	Wait    Micros // until a lone retry would succeed; a hint if holds have no known end
 }
 

@@ -128,7 +128,6 @@ func (x *exchange) advance(rank store.Rank, first bool) (turn micros) {
 func (x *exchange) judge(ask store.Ask, mine store.Amounts) judgement {
 	var j judgement
 	own := &x.visits[0].front
-	var longest micros
 	for n, v := range x.visits {
 		b := &j.blocks[n]
 		for _, i := range v.limits {
@@ -158,9 +157,6 @@ func (x *exchange) judge(ask store.Ask, mine store.Amounts) judgement {
 				outcome = store.Learning
 			case c.draining() && c.capped() && c.limit.Kind != store.Concurrency && c.meter().used(c)+c.held+cost > most:
 				outcome = store.Stopped
-			}
-			if wait > longest {
-				longest, j.Limit = wait, i
 			}
 			j.refuse(outcome, wait, earliest)
 			b.add(c, earliest, stuck)
@@ -286,7 +282,7 @@ func (x *exchange) park(j judgement, p place, turn micros) {
 		x.reply.Retry = b.timer
 	}
 	// A dead holder makes room without a word.
-	if due := v.leases.active.after(x.now, 0); due != store.Forever {
+	if due := v.leases.active.after(x.now, x.req.Holder, 0); due != store.Forever {
 		x.reply.Retry = min(x.reply.Retry, due-x.now)
 	}
 }

@@ -175,15 +175,16 @@ func (b *byDue) Pop() any {
 	return h
 }
 
-// after returns the first due time past now, in the heap below i.
-func (b byDue) after(now micros, i int) micros {
+// after returns the first due time past now, in the heap below i, of a holder
+// other than self.
+func (b byDue) after(now micros, self string, i int) micros {
 	switch {
 	case i >= len(b):
 		return store.Forever
-	case b[i].due() > now:
+	case b[i].due() > now && b[i].id != self:
 		return b[i].due()
 	}
-	return min(b.after(now, 2*i+1), b.after(now, 2*i+2))
+	return min(b.after(now, self, 2*i+1), b.after(now, self, 2*i+2))
 }
 
 // dueBy returns the holders that are due at now, soonest first.

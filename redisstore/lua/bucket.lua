@@ -1,6 +1,6 @@
 -- What is missing from a token bucket. Mirrors ledger/bucket.go.
 
-local function draining(c) return c.x.frozen < now end
+local function draining(c) return c.frozen < now end
 
 local function bucketMeter()
   local Bucket = {}
@@ -10,12 +10,19 @@ local function bucketMeter()
   local function refillTime(c, tokens) return ceil(min(tokens * c.window / c.refill, LONGEST_WAIT)) end
 
   local function debtBy(c, t)
-    if draining(c) then t = max(c.debtAt, min(t, c.x.frozen)) end
+    if draining(c) then t = max(c.debtAt, min(t, c.frozen)) end
     if c.debt == 0 then return 0 end
     return max(0, c.debt - refilled(c, t - c.debtAt))
   end
 
   function Bucket.empty(c) c.debt, c.debtAt = 0, 0 end
+
+  function Bucket.load(c, blob, at)
+    c.debt, c.debtAt, c.refill, at = struct.unpack('<ddd', blob, at)
+    return at
+  end
+
+  function Bucket.dump(c) return struct.pack('<ddd', c.debt, c.debtAt, c.refill) end
 
   function Bucket.used(c) return ceil(debtBy(c, now)) end
 

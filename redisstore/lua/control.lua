@@ -2,7 +2,8 @@
 --
 -- KEYS[2]  the control
 -- input    Order, a store.Control whose Op is 0 to only put back what Redis has
---          forgotten; Path; Token, which makes a resent command do nothing
+--          forgotten; Path; Known, as loadControl takes it; Token,
+--          which makes a resent command do nothing
 -- Reply    the control's stored form or '', and 1 if it has ever been drained
 
 local RESET, PAUSE, REFUSE, ANSWER, EVICT = 4, 5, 6, 7, 8
@@ -46,7 +47,7 @@ if op == EVICT then
   return { '', 0 }
 end
 
-local control, blob = loadControl(1)
+local control, blob = loadControl(KEYS[2], input.Known)
 if op ~= 0 and not (control and control.token == input.Token) then
   control = control or {
     v = FORMAT, path = input.Path, version = 0, expires = 0, run = 0, runAt = 0, drainAt = 0,

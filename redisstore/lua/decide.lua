@@ -1,6 +1,6 @@
 -- Granting, queueing or refusing each ask. Mirrors ledger/decide.go.
 --
--- A judgement j has outcome, wait, earliest and limit, and under 1 and 2 how the
+-- A judgement j has outcome, wait and earliest, and under 1 and 2 how the
 -- key's scope and its pool stand in the way, if they do: {timer, parked}.
 
 local GRANTED, PROBING, BEHIND, LEARNING, LIMITED, RECOVERING, PAUSED, QUOTA_SPENT, QUOTA_UNSET, STOPPED =
@@ -8,8 +8,7 @@ local GRANTED, PROBING, BEHIND, LEARNING, LIMITED, RECOVERING, PAUSED, QUOTA_SPE
 local HOLD, LOOK = 0, 2
 local RECALL_TIME, TIMED_WINDOW = 5000, 200000
 
-local visits, gate, writing, recovery -- set by sync.lua
-local verdicts, retry, recalled = {}, FOREVER, false
+local visits, gate, writing, recovery, retry, recalled -- of the request being answered
 
 local function refuse(j, outcome, wait, earliest)
   j.outcome, j.wait, j.earliest = max(j.outcome, outcome), max(j.wait, wait), max(j.earliest, earliest)
@@ -24,8 +23,8 @@ local function outlook(c, sure, maybe, cost, most)
   if c.kind == LEARNED then
     return (Learned.budgetWait(c, maybe, cost)), select(2, Learned.budgetWait(c, sure, cost))
   end
-  local meter = c.x.meter
-  local wait = meter.wait(c, maybe + cost, max(1, most), c.x.lag)
+  local meter = c.meter
+  local wait = meter.wait(c, maybe + cost, max(1, most), c.lag)
   if wait == 0 then return 0 end
   return wait, meter.wait(c, sure + cost, max(1, most), 0), c.held + sure + cost > most
 end
@@ -51,10 +50,9 @@ local function checkLimit(j, n, i, cost, sure, maybe, headroom)
   local outcome = LIMITED
   if learning(c) then
     outcome = LEARNING
-  elseif draining(c) and capped(c) and c.kind ~= CONCURRENCY and c.x.meter.used(c) + c.held + cost > most then
+  elseif draining(c) and capped(c) and c.kind ~= CONCURRENCY and c.meter.used(c) + c.held + cost > most then
     outcome = STOPPED
   end
-  if wait > (j.longest or 0) then j.longest, j.limit = wait, i - 1 end
   refuse(j, outcome, wait, earliest)
   if stuck and c.kind == SLIDING and c.window >= TIMED_WINDOW then
     block(j, n, earliest - floor(c.window / 2))
@@ -66,16 +64,16 @@ local function checkLimit(j, n, i, cost, sure, maybe, headroom)
   if c.kind == REFILL and c.dryAt == 0 and c.total > 0 and c.total + cost > most then c.dryAt = now end
 end
 
-local function judge(j, ask, mine)
+local function judge(j, costs, headroom, mine)
   local own = visits[1]
   for n, v in ipairs(visits) do
     for _, i in ipairs(v.limits) do
-      local cost, sure, maybe = ask.Cost[i], mine[i] + own.sure[i], mine[i] + own.maybe[i]
+      local cost, sure, maybe = costs[i], mine[i] + own.sure[i], mine[i] + own.maybe[i]
       if v.pool then sure, maybe = sure + v.sure[i], maybe + v.maybe[i] end
       if counters[i].kind == QUOTA then
-        checkQuota(j, n, counters[i].x.quota, cost, maybe)
+        checkQuota(j, n, counters[i].quota, cost, maybe)
       elseif cost + maybe > 0 then
-        checkLimit(j, n, i, cost, sure, maybe, ask.Headroom)
+        checkLimit(j, n, i, cost, sure, maybe, headroom)
       end
     end
   end
@@ -88,7 +86,7 @@ local function judge(j, ask, mine)
     refuse(j, PAUSED, paused, paused)
     block(j, 1, paused)
   end
-  if gate.stopped then refuse(j, STOPPED, 0, 0) end
+  if req.stopped then refuse(j, STOPPED, 0, 0) end
 end
 
 local function stays(j, patience)
@@ -102,12 +100,12 @@ local function take(cost, use)
     v.scope.servedAt, v.progress, v.freed = now, true, v.freed or use == LOOK
     for _, i in ipairs(use ~= LOOK and v.limits or NONE) do
       local c, n = counters[i], cost[i]
-      pay(c.x.quota, n)
+      pay(c.quota, n)
       if c.kind == LEARNED then c.grantedAt = now end
       if use == HOLD or c.kind == CONCURRENCY then
         c.held, record.held[i] = c.held + n, record.held[i] + n
       elseif n > 0 then
-        c.x.meter.charge(c, now, n)
+        c.meter.charge(c, now, n)
         record.arrived = record.arrived or zeros()
         record.arrived[i] = record.arrived[i] + n
       end
@@ -122,12 +120,13 @@ local function park(j, place, turn)
   if not b and j[2] and not v.any then
     v, b = visits[2], j[2]
     if writing then
+      v.record.path = req.path
       v.record.line = { { priority = place.priority, since = turn, calls = place.calls, cost = place.cost, headroom = place.headroom } }
     end
   end
   b = b or { timer = 0, parked = true }
   if writing then
-    v.record.parked = b.parked or v.deep or nil
+    v.record.parked = b.parked or v.deep
     if v.deep then return end
   elseif holder ~= '' then
     b.timer = 1
@@ -143,7 +142,7 @@ local function recall(j)
   for n, v in ipairs(visits) do
     if j[n] then
       if v.scope.lent then
-        v.scope.lent, v.scope.recalledAt = nil, now
+        v.scope.lent, v.scope.recalledAt = false, now
         events[#events + 1] = { Kind = EVENT_CHANGED, Path = v.path }
       end
       recalled = recalled or recalling(v)
@@ -153,53 +152,53 @@ end
 
 local function instant(since) return since > 0 and since or now + since end
 
-local function placeOf(ask)
-  local place = { priority = ask.Rank.Priority, since = instant(ask.Rank.Since), calls = 1, cost = ask.Cost or NONE }
-  if ask.Headroom > 0 then place.headroom = ask.Headroom end
-  if ask.Bulk > 0 then
-    place.calls, place.lastPriority, place.lastSince = ask.Bulk, ask.Last.Priority, instant(ask.Last.Since)
-  end
-  return place
-end
-
-local function decide()
+-- decide appends the numbers of each verdict to reply.
+local function decide(reply)
   local own, pool = visits[1], visits[2]
-  local mine, line, granted = zeros(), {}, {}
-  local probe = gate.probeRound > 0 and input.Probe == gate.probeRound
-  local repeated = not writing and own.was and own.was.seq == input.Seq
-  for n, ask in ipairs(input.Asks or NONE) do
-    local j, queued, turn = { outcome = GRANTED, wait = 0, earliest = 0, limit = 0 }, false, now
-    if ask.Bulk > 0 then
+  local mine, line, granted = req.limits.zeros, false, ''
+  local probe = gate.probeRound > 0 and req.probe == gate.probeRound
+  local repeated = not writing and own.was and own.was.seq == req.seq
+  for n, ask in ipairs(req.asks or NONE) do
+    local cost, priority, since, patience, use, headroom, bulk, lastPriority, lastSince = unpack(ask)
+    local j, queued, turn = { outcome = GRANTED, wait = 0, earliest = 0 }, false, now
+    since = instant(since)
+    if bulk then
       j.outcome, queued = BEHIND, true
-    elseif not (repeated and own.was.granted[n]) then
-      local priority, since = ask.Rank.Priority, instant(ask.Rank.Since)
+    elseif not (repeated and own.was.granted:sub(n, n) == 'y') then
       advance(own, priority, since)
-      turn = #line == 0 and not own.any and max(since, own.scope.servedAt + 1) or now + 1
+      turn = not line and not own.any and max(since, own.scope.servedAt + 1) or now + 1
       if pool then advance(pool, priority, turn) end
-      judge(j, ask, mine)
-      if j.outcome == GRANTED and (#line > 0 or not writing and holder ~= '') then refuse(j, BEHIND, 1, 0) end
+      judge(j, cost, headroom, mine)
+      if j.outcome == GRANTED and (line or not writing and holder ~= '') then refuse(j, BEHIND, 1, 0) end
       if j.outcome == GRANTED and gate.probeRound > 0 and not probe then
         refuse(j, PROBING, own.scope.lag, 0)
         block(j, 1, 0)
       end
-      queued = j.outcome ~= GRANTED and stays(j, ask.Patience)
+      queued = j.outcome ~= GRANTED and stays(j, patience)
       if j.outcome == GRANTED and writing then
-        take(ask.Cost, ask.Use)
-        probe = probe and ask.Use == LOOK
+        take(cost, use)
+        probe = probe and use == LOOK
       end
     end
-    granted[n], verdicts[n] = j.outcome == GRANTED, { j.outcome, queued and 1 or 0, j.limit, j.wait }
+    granted = granted .. (j.outcome == GRANTED and 'y' or 'n')
+    reply[#reply + 1] = struct.pack('<ddd', j.outcome, queued and 1 or 0, j.wait)
     if writing and j.outcome == LIMITED then recall(j) end
     if j.outcome == QUOTA_SPENT or j.outcome == QUOTA_UNSET then own.freed = true end
     if queued then
-      local place = placeOf(ask)
-      if #line == 0 then park(j, place, turn) end
-      add(mine, place.cost)
+      local place = {
+        priority = priority, since = since, calls = bulk or 1, cost = cost, headroom = headroom > 0 and headroom or nil,
+        lastPriority = lastPriority, lastSince = bulk and instant(lastSince),
+      }
+      if not line then
+        park(j, place, turn)
+        mine, line = zeros(), {}
+      end
+      add(mine, cost)
       join(line, place)
     end
   end
   if writing then
-    own.record.line, own.record.granted = line[1] and line, granted
+    own.record.line, own.record.granted = line, granted
     if pool and pool.was and pool.was.line and not pool.record.line and not pool.progress then pool.freed = true end
   end
 end

@@ -1,7 +1,4 @@
 -- Reading controls: the standing orders for a key and those below it.
---
--- KEYS[2..]       the controls, from the trap down to the key
--- input.Controls  for each, its record as the caller last saw it, or ''
 
 local STOP, DRAIN, START = 1, 2, 3
 
@@ -15,10 +12,10 @@ local function saveControl(key, control)
   return blob
 end
 
--- loadControl returns the nth control and its stored form, or nil. If the
--- caller knows a later one, Redis has forgotten it, and it is put back.
-local function loadControl(n)
-  local key, known = KEYS[n + 1], input.Controls[n]
+-- loadControl returns a control and its stored form, or nil. known is the form
+-- that the caller last saw, or ''. If that is later, Redis has forgotten it, and
+-- it is put back.
+local function loadControl(key, known)
   local blob = call('GET', key)
   local control = decode(blob, key)
   if known ~= '' and known ~= blob then
@@ -55,16 +52,23 @@ local function narrow(g, c, depth)
   return n
 end
 
--- loadGates returns the gate of the key, that of its parent, and the stored
--- form of each control.
-local function loadGates()
-  local own = { frozenAt = FOREVER, resetAt = 0, pausedUntil = 0, strikes = 0, probeDepth = 0, probeRound = 0 }
-  local parent, blobs = own, {}
-  for n = 1, #input.Controls do
-    parent = own
-    local control, blob = loadControl(n)
-    if control then own = narrow(own, control, n - 1) end
-    blobs[n] = blob or ''
+local OPEN = { frozenAt = FOREVER, resetAt = 0, pausedUntil = 0, strikes = 0, probeDepth = 0, probeRound = 0 }
+local gates, blobs = {}, {} -- by the name of a control, for a script that reads it again
+
+-- loadGates reads count controls from KEYS[first], which go from the trap down to
+-- a key. It returns the gate of the key, that of its parent, and the stored form of
+-- each control if any differs from known.
+local function loadGates(first, count, known)
+  local own, parent, differs = OPEN, OPEN, false
+  for n = 1, count do
+    local key, seen = KEYS[first + n - 1], known[n] or ''
+    if not gates[key] then
+      local control, blob = loadControl(key, seen)
+      gates[key], blobs[key] = control and narrow(own, control, n - 1) or own, blob or ''
+    end
+    own, parent, differs = gates[key], own, differs or blobs[key] ~= seen
   end
-  return own, #blobs == 1 and own or parent, blobs
+  local found = differs and {} or nil
+  for n = 1, differs and count or 0 do found[n] = blobs[KEYS[first + n - 1]] end
+  return own, count == 1 and own or parent, found
 end

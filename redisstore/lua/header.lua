@@ -16,18 +16,19 @@ local EVENT_TURN, EVENT_CHANGED, EVENT_LOST = 0, 1, 2
 local call, min, max, floor, ceil = redis.call, math.min, math.max, math.floor, math.ceil
 local pack, format = cmsgpack.pack, string.format
 
+local NONE = {}
 local input = cmsgpack.unpack(ARGV[1])
 local events = {}
 
 -- int spells a number for Redis, which would otherwise round it or use an exponent.
 local function int(n) return format('%d', n) end
 
+local function unknownFormat(key) error({ err = 'SPEEDTRAP unknown format version in ' .. key }) end
+
 local function decode(blob, key)
   if not blob then return nil end
   local ok, record = pcall(cmsgpack.unpack, blob)
-  if not ok or type(record) ~= 'table' or record.v ~= FORMAT then
-    error({ err = 'SPEEDTRAP unknown format version in ' .. key })
-  end
+  if not ok or type(record) ~= 'table' or record.v ~= FORMAT then unknownFormat(key) end
   return record
 end
 

@@ -6,7 +6,19 @@ local Learned = {}
 
 local function learning(c) return c.kind == LEARNED and c.max == 1 and not c.heard end
 
-function Learned.empty(c) c.budgets, c.heard, c.grantedAt = {}, nil, 0 end
+function Learned.empty(c) c.budgets, c.heard, c.grantedAt, c.lease = NONE, false, 0, 0 end
+
+function Learned.load(c, blob, at)
+  local heard, budgets
+  c.grantedAt, c.lease, heard, budgets, at = struct.unpack('<ddBI4c0', blob, at)
+  c.heard, c.budgets = heard == 1, budgets ~= '' and cmsgpack.unpack(budgets) or NONE
+  return at
+end
+
+function Learned.dump(c)
+  local budgets = c.budgets[1] and pack(c.budgets) or ''
+  return struct.pack('<ddBI4c0', c.grantedAt, c.lease, c.heard and 1 or 0, #budgets, budgets)
+end
 
 function Learned.observe(c, r)
   local fresh = {
@@ -35,6 +47,7 @@ function Learned.observe(c, r)
       return b.left > left or b.left == 0 and b.resetAt < resetAt
     end
   end
+  if c.budgets == NONE then c.budgets = {} end
   if #c.budgets < MAX_BUDGETS then c.budgets[#c.budgets + 1] = fresh end
   return false
 end
@@ -51,7 +64,7 @@ function Learned.budgetWait(c, ahead, cost)
         wait = max(wait, b.resetAt - now)
         if demand > b.left then earliest = max(earliest, b.resetAt - now) else stuck = true end
       elseif not alone and (ahead > 0 or now < c.grantedAt + c.lease) then
-        wait, stuck = max(wait, c.x.lag), true
+        wait, stuck = max(wait, c.lag), true
       end
     end
   end
@@ -84,7 +97,7 @@ function Learned.spare(c)
 end
 
 function Learned.age(c)
-  c.lease = input.Lease
+  c.lease = lease
   if c.held > 0 and now >= c.grantedAt + c.lease then c.heard = true end
   for i = #c.budgets, 1, -1 do
     if now >= c.budgets[i].resetAt + c.lease then table.remove(c.budgets, i) end
@@ -98,8 +111,7 @@ function Learned.charge(c, _, n)
 end
 
 function Learned.idleAt(c)
-  local lease = c.lease or 0
-  local at = c.grantedAt + lease
-  for _, b in ipairs(c.budgets) do at = max(at, b.resetAt + lease) end
+  local at = c.grantedAt + c.lease
+  for _, b in ipairs(c.budgets) do at = max(at, b.resetAt + c.lease) end
   return at
 end

@@ -1,16 +1,19 @@
 -- Keeps a scope from expiring while it is draining, as that would refill it,
 -- and lets it expire again afterwards.
 --
--- KEYS   after the controls: the scope and its index
+-- KEYS   the header; the controls, from the trap down; the scope and its index
 -- Reply  an empty array
 
 local scopeKey, indexKey = KEYS[#KEYS - 1], KEYS[#KEYS]
-local scope = decode(call('HGET', scopeKey, 'scope'), scopeKey)
-local draining = loadGates().frozenAt ~= FOREVER
-for _, key in ipairs(scope and { scopeKey, indexKey } or {}) do
+local blob = call('HGET', scopeKey, 'scope')
+if not blob then return {} end
+local version, expires = struct.unpack('<Bd', blob)
+if version ~= FORMAT then unknownFormat(scopeKey) end
+local draining = loadGates(2, #KEYS - 3, NONE).frozenAt ~= FOREVER
+for _, key in ipairs({ scopeKey, indexKey }) do
   if not draining then
-    call('PEXPIRE', key, ttl(scope.expires))
-  elseif now < scope.expires then
+    call('PEXPIRE', key, ttl(expires))
+  elseif now < expires then
     call('PERSIST', key)
   end
 end

@@ -2,17 +2,6 @@
 
 local FRONT_HOLDERS, FRONT_PLACES = 16, 16
 
-local ids, holder = input.IDs, input.Holder
-local counters = {} -- in the order of the request's limits
-
-local function zeros()
-  local amounts = {}
-  for i = 1, #ids do amounts[i] = 0 end
-  return amounts
-end
-
-local ZEROS = zeros()
-
 local function add(sum, amounts)
   for i = 1, #sum do sum[i] = sum[i] + amounts[i] end
 end
@@ -31,15 +20,14 @@ local function join(line, place)
 end
 
 local function loadFront(v)
-  v.rivals, v.sure, v.maybe, v.headroom = NONE, ZEROS, ZEROS, 0
   if v.scope.waiting == 0 then return end
   v.rivals, v.sure = {}, zeros()
-  for _, member in ipairs(call('ZRANGEBYSCORE', v.indexKey, '0', '0', 'LIMIT', '0', FRONT_HOLDERS + 1 + v.skip)) do
-    local id = member:sub(RANK_SIZE + 1)
+  for _, member in ipairs(indexed(v, '0', '0', int(FRONT_HOLDERS + 1 + v.skip))) do
+    local id = v.scope.sole == '' and member:sub(RANK_SIZE + 1) or member
     local h = id ~= holder and #v.rivals < FRONT_HOLDERS and loadHolder(v, id)
     if h and h.line and due(h) > now then
-      h.id, h.next, h.at = id, 1, {}
-      for j, limit in ipairs(h.ids) do h.at[limit] = j end
+      h.id, h.next, h.column = id, 1, {}
+      for j, limit in ipairs(h.ids) do h.column[limit] = j end
       v.rivals[#v.rivals + 1] = h
     end
   end
@@ -47,7 +35,7 @@ end
 
 -- addCost adds a cost in the order of a rival's limits to sum, in the order of ours.
 local function addCost(sum, rival, cost)
-  for i, id in ipairs(ids) do sum[i] = sum[i] + (cost[rival.at[id] or 0] or 0) end
+  for i, id in ipairs(ids) do sum[i] = sum[i] + (cost[rival.column[id] or 0] or 0) end
 end
 
 -- advance counts what comes before a rank, which must not precede the last one.
@@ -59,7 +47,7 @@ local function advance(v, priority, since)
   end
   local maybe = zeros()
   for _, r in ipairs(v.rivals) do
-    local place = not (v.pool and r.path == input.Key.Path) and r.line[r.next]
+    local place = not (v.pool and r.path == req.path) and r.line[r.next]
     while place and before(place.priority, place.since, r.id) do
       v.any, v.headroom = true, max(v.headroom, place.headroom or 0)
       if place.lastSince and not before(place.lastPriority, place.lastSince, r.id) then

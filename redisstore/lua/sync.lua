@@ -1,44 +1,52 @@
--- Answers one store.Request. Mirrors ledger/exchange.go.
+-- Answers a batch of requests on one shard, each atomically. Mirrors
+-- ledger/exchange.go.
 --
--- KEYS   after the controls, for the key's scope and then for its parent's pool
---        if a limit is shared: the scope, its index and, if any limit is a
---        quota, the quotas
--- input  the request's fields; IDs of its limits; Parent, that key's path
--- Reply  { numbers, controls, verdicts, spare, usage }, as reply.go reads them
+-- ARGV[2..]  the requests
+-- KEYS[2..]  for each request: the controls from the trap down; then for the
+--            key's scope, and for its parent's pool if a limit is shared: the
+--            scope, its index and, if any limit is a quota, the quotas
+-- Reply      the header's birth and expiry, then for each request an error, or
+--            packed doubles as reply.go reads them
 
-local function open()
+local keptUntil = 0 -- the header must outlive every scope
+
+local function newVisit(k, path, limits, g, promised)
+  return {
+    key = KEYS[k], indexKey = KEYS[k + 1], quotaKey = KEYS[k + 2], path = path, pool = limits == req.limits.pool,
+    limits = limits, gate = g, keptUntil = promised, scope = false, was = false, record = false, applied = 0, skip = 0,
+    rivals = NONE, sure = req.limits.zeros, maybe = req.limits.zeros, headroom = 0, progress = false, freed = false,
+  }
+end
+
+-- open finds the scopes and controls of a request whose keys start at k, and
+-- returns the controls if they are news to the caller.
+local function open(k)
   local parentGate, controls
-  gate, parentGate, controls = loadGates()
-  if input.StartStopped and not gate.started and gate.frozenAt == FOREVER then gate.stopped = true end
-  local first, each = #controls + 2, input.Quotas and 3 or 2
-  visits = {}
-  for k = first, #KEYS, each do
-    local pool = k > first
-    local v = {
-      key = KEYS[k], indexKey = KEYS[k + 1], quotaKey = KEYS[k + 2], pool = pool, limits = {}, skip = 0,
-      gate = pool and parentGate or gate, path = pool and input.Parent or input.Key.Path,
-    }
-    loadScope(v)
-    visits[#visits + 1] = v
+  gate, parentGate, controls = loadGates(k, req.controls, req.known)
+  req.stopped = gate.stopped or req.startStopped and not gate.started and gate.frozenAt == FOREVER
+  k = k + req.controls
+  visits = { newVisit(k, req.path, req.limits.own, gate, req.ownUntil) }
+  if req.limits.pool[1] then
+    visits[2] = newVisit(k + (req.quotas and 3 or 2), req.parent, req.limits.pool, parentGate, req.poolUntil)
   end
-  for i, limit in ipairs(input.Limits or NONE) do
-    local limits = visits[limit.Shared and 2 or 1].limits
-    limits[#limits + 1] = i
-  end
+  for _, v in ipairs(visits) do loadScope(v) end
   return controls
 end
 
--- cleared reports whether the nth scope was reset or evicted since the receipt.
-local function cleared(v, n)
+-- cleared reports whether the scope was reset or evicted since the receipt.
+local function cleared(v)
   if v.was then return v.was.resetAt < v.gate.resetAt end
-  return v.gate.resetAt > receipt.At or recreated(v, n) and header.wipedAt >= receipt.At
+  return v.gate.resetAt > req.ackedAt or recreated(v) and header.wipedAt >= req.ackedAt
 end
 
-local function attach(v, c, empty)
-  local meter = meterOf(c.kind)
-  c.x = { meter = meter, frozen = min(now, v.gate.frozenAt), lag = v.scope.lag }
-  if empty then meter.empty(c) end
-  meter.open(c)
+-- tidy readies a scope for writing.
+local function tidy(v)
+  local sole = v.scope.sole
+  if v.fresh then
+    call('DEL', v.key, v.indexKey)
+  elseif sole ~= holder and (sole ~= '' or call('ZCARD', v.indexKey) == 0) then
+    reindex(v)
+  end
 end
 
 -- prepare brings the scope's counters up to date with its controls and the request.
@@ -46,44 +54,47 @@ local function prepare(v)
   local scope = v.scope
   local reset = scope.resetAt < v.gate.resetAt
   if reset then scope.resetAt, scope.floor = v.gate.resetAt, min(v.gate.resetAt, now) end
-  scope.lag = max(scope.lag, input.Lag)
+  scope.lag = max(scope.lag, req.lag)
+  local frozen = min(now, v.gate.frozenAt)
   for _, c in pairs(scope.counters) do
-    if reset then c.born, c.lease = scope.floor, nil end
-    attach(v, c, reset)
+    c.frozen, c.lag = frozen, scope.lag
+    if reset then
+      c.born = scope.floor
+      c.meter.empty(c)
+    end
   end
   for _, i in ipairs(v.limits) do
-    local limit, id = input.Limits[i], ids[i]
+    local limit, id = req.limits[i], ids[i]
     local c = scope.counters[id]
     if not c then
-      c = { kind = limit.Kind, window = limit.Window, held = 0, born = now }
-      scope.counters[id] = c
-      attach(v, c, true)
+      c = newCounter(id, limit.Kind, limit.Window, limit.Max, 0, now)
+      scope.counters[id], c.frozen, c.lag = c, frozen, scope.lag
+      c.meter.empty(c)
     end
     if c.kind == BUCKET then
       if c.refill and c.refill ~= limit.Refill then Bucket.charge(c, now, 0) end
       c.refill = limit.Refill
     elseif c.kind == ALIGNED then
-      c.zone = { limit.Zone.Before, limit.Zone.Change, limit.Zone.After }
+      c.offset, c.change, c.nextOffset = limit.Zone.Before, limit.Zone.Change, limit.Zone.After
     elseif c.kind == QUOTA then
-      c.x.quota = decode(call('HGET', v.quotaKey, id), v.quotaKey)
-      c.x.balance = c.x.quota and c.x.quota.balance
+      c.quota = decode(call('HGET', v.quotaKey, id), v.quotaKey)
+      c.balance = c.quota and c.quota.balance
     end
-    c.max, counters[i] = limit.Max, c
+    c.max, c.asked, counters[i] = limit.Max, true, c
   end
 end
 
 -- lend grants spare permits if all of the limits are far from reached.
 local function lend()
-  if not input.Spare or gate.stopped or gate.frozenAt ~= FOREVER or gate.pausedUntil > now or gate.strikes > 0 or recovery > 0 then
-    return
-  end
+  if req.stopped or gate.frozenAt ~= FOREVER or gate.pausedUntil > now or gate.strikes > 0 or recovery > 0 then return end
   for _, v in ipairs(visits) do
     if v.scope.waiting > 0 or v.record.line or recalling(v) then return end
   end
-  local spare = {}
+  local spare = req.spare
   for i, c in ipairs(counters) do
-    spare[i] = min(input.Spare[i], spareOf(c))
-    if spare[i] == 0 and (input.Spare[i] > 0 or c.kind == QUOTA) then return end
+    local n = min(spare[i], spareOf(c))
+    if n == 0 and (spare[i] > 0 or c.kind == QUOTA) then return end
+    spare[i] = n
   end
   take(spare, HOLD)
   visits[1].record.spare = spare
@@ -92,69 +103,37 @@ end
 
 -- write stores the scope's record and any others, and renews its expiry.
 local function write(v, ...)
-  call('HSET', v.key, 'scope', pack(v.scope), ...)
+  local scope = v.scope
+  scope.expires = max(scope.expires, now + lease)
+  keptUntil = max(keptUntil, scope.expires)
+  call('HSET', v.key, 'scope', encodeScope(scope), ...)
   if v.gate.frozenAt ~= FOREVER then
     call('PERSIST', v.key)
     call('PERSIST', v.indexKey)
-  else
-    local ms = ttl(v.scope.expires)
-    call('PEXPIRE', v.key, ms)
-    call('PEXPIRE', v.indexKey, ms)
+    return
   end
+  local ms = ttl(scope.expires)
+  call('PEXPIRE', v.key, ms)
+  if scope.sole == '' then call('PEXPIRE', v.indexKey, ms) end
 end
 
 local function save(v)
   local scope, woken = v.scope, wake(v)
-  if #woken > 0 then events[#events + 1] = { Kind = EVENT_TURN, Holders = woken } end
+  if woken[1] then events[#events + 1] = { Kind = EVENT_TURN, Holders = woken } end
   count(scope, v.record, 1)
-  index(v, holder, v.record, v.was)
+  if scope.sole == '' then index(v, holder, v.record, v.was) end
   if v.swept then fileSwept(v) end
-  for _, i in ipairs(v.limits) do
-    local x = counters[i].x
-    x.asked = true
-    if x.quota and x.quota.balance ~= x.balance then call('HSET', v.quotaKey, ids[i], pack(x.quota)) end
-  end
-  scope.expires = max(scope.expires, now + input.Lease)
   for id, c in pairs(scope.counters) do
-    local x = c.x
-    local idleAt = x.meter.idleAt(c, now + input.Lease)
+    local idleAt = c.meter.idleAt(c, now + lease)
     scope.expires = max(scope.expires, idleAt)
-    if c.held == 0 and idleAt <= x.frozen and not x.asked then scope.counters[id] = nil end
-    x.meter.seal(c)
-    c.x = nil
+    if c.held == 0 and idleAt <= c.frozen and not c.asked then scope.counters[id] = nil end
+    if c.quota and c.quota.balance ~= c.balance then call('HSET', v.quotaKey, id, pack(c.quota)) end
   end
-  write(v, holder, pack(v.record))
+  write(v, holder, encodeHolder(v.record))
 end
 
-local function flag(b) return b and 1 or 0 end
-
-local controls = open()
-local own = visits[1]
-local last = visits[#visits]
-writing = holder ~= '' and not (own.was and own.was.seq >= input.Seq)
-if input.Doubt then header.lostAt = now end
-
-local lost, wasCleared = false, writing and receipt.Seq > 0
-for n, v in ipairs(visits) do
-  wasCleared = wasCleared and cleared(v, n)
-  if writing then
-    lost = checkMemory(v, n) or lost
-    if v.fresh then
-      call('DEL', v.key, v.indexKey)
-    elseif call('ZCARD', v.indexKey) == 0 then
-      reindex(v)
-    end
-  end
-end
-lost = lost and not input.Restore
-
-local usage = {}
-if lost then
-  for _, v in ipairs(visits) do
-    v.scope.expires = max(v.scope.expires, now + input.Lease)
-    write(v)
-  end
-else
+-- exchange takes in the request, and appends its verdicts and usage to reply.
+local function exchange(reply)
   for _, v in ipairs(visits) do
     prepare(v)
     if writing then
@@ -165,29 +144,54 @@ else
     sweep(v)
     loadFront(v)
   end
-  for _, c in ipairs(counters) do c.x.meter.age(c) end
+  for _, c in ipairs(counters) do c.meter.age(c) end
   recovery = recoveryLeft(visits)
-  decide()
-  if writing then lend() end
-  for i, c in ipairs(input.Report and counters or NONE) do usage[i] = { usageOf(c) } end
+  decide(reply)
+  if writing and req.spare then lend() end
+  for _, c in ipairs(req.report and counters or NONE) do reply[#reply + 1] = struct.pack('<dddd', usageOf(c)) end
   for _, v in ipairs(writing and visits or NONE) do save(v) end
 end
-if holder ~= '' or #events > 0 or input.Doubt then
-  finish(max(own.scope.expires, last.scope.expires, now + input.Lease))
+
+local function answer(k)
+  local controls = open(k)
+  local own, pool = visits[1], visits[2]
+  writing, retry, recalled = holder ~= '' and not (own.was and own.was.seq >= req.seq), FOREVER, false
+  if req.doubt then header.lostAt = now end
+
+  local lost, wasCleared = false, writing and req.ackedSeq > 0
+  for _, v in ipairs(writing and visits or NONE) do
+    wasCleared, lost = wasCleared and cleared(v), checkMemory(v) or lost
+    tidy(v)
+  end
+  lost = lost and not req.restore
+
+  local reply = { '', '' }
+  if lost then
+    for _, v in ipairs(visits) do write(v) end
+  else
+    exchange(reply)
+  end
+
+  local record = own.record or own.was or NONE
+  local spare = not lost and record.seq == req.seq and record.spare
+  reply[1] = struct.pack('<dddddddddddddddddd',
+    now, lost and 1 or 0, wasCleared and 1 or 0, recalled and 1 or 0, retry, own.scope.waiting,
+    req.stopped and 1 or 0, not req.stopped and gate.frozenAt ~= FOREVER and 1 or 0, max(0, gate.pausedUntil - now),
+    gate.strikes, gate.probeDepth, gate.probeRound, record.seq or 0, record.first or 0, record.at or 0,
+    record.seq and own.scope.expires or 0, record.seq and pool and pool.scope.expires or 0, spare and 1 or 0)
+  if spare then reply[2] = struct.pack('<' .. ('d'):rep(#spare), unpack(spare)) end
+  if controls then reply[#reply + 1] = pack(controls) end
+  return table.concat(reply)
 end
 
-local record = own.record or own.was
-for n, blob in ipairs(controls) do
-  if blob == input.Controls[n] then controls[n] = 0 end
+local replies, k = { 0, 0 }, 2
+for n = 2, #ARGV do
+  readRequest(ARGV[n])
+  -- One key of the wrong type must not fail the rest of the batch.
+  local ok, reply = pcall(answer, k)
+  replies[n + 1] = ok and reply or { err = type(reply) == 'table' and reply.err or 'ERR ' .. reply }
+  k = k + req.controls + (req.quotas and 3 or 2) * (req.limits.pool[1] and 2 or 1)
 end
-return {
-  {
-    now, header.born, header.expires, flag(lost), flag(wasCleared), flag(recalled), retry, own.scope.waiting,
-    flag(gate.stopped), flag(not gate.stopped and gate.frozenAt ~= FOREVER), max(0, gate.pausedUntil - now),
-    gate.strikes, gate.probeDepth, gate.probeRound,
-    record and record.seq or 0, record and record.first or 0, record and record.at or 0,
-    record and own.scope.expires or 0, record and last ~= own and last.scope.expires or 0,
-    flag(record and record.seq == input.Seq and record.spare),
-  },
-  controls, verdicts, record and record.spare or NONE, usage,
-}
+if keptUntil > 0 or events[1] then finish(max(keptUntil, now + lease)) end
+replies[1], replies[2] = header.born, header.expires
+return replies

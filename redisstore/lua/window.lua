@@ -1,47 +1,45 @@
 -- Usage that ends at known times. Mirrors ledger/window.go.
---
--- A counter c is its stored record. c.x is what it needs during this script
--- only: frozen, lag, quota and the open log.
 
 local SLIDING, FIXED, ALIGNED, REFILL, BUCKET, CONCURRENCY, QUOTA, LEARNED = 1, 3, 4, 5, 6, 7, 8, 9
 local LONGEST_WAIT = FOREVER / 2
 local EXACT_ENTRIES, TIME_SLICES = 128, 256
 
 -- The stored log is packed pairs of doubles: when an amount ends, and the amount.
--- Entries lo..hi are live. Only those from cut on are unpacked, to be changed,
--- so a long log costs little more than a short one.
+-- Entries lo..hi are live. Only those from cut on are unpacked, to be changed
+-- (the end at changed[i], the amount at changed[-i]), so a long log costs
+-- little more than a short one.
 local ENTRY, ENTRY_SIZE = '<dd', 16
 
 local function entry(c, i)
-  local x = c.x
-  if i >= x.cut then return x.ends[i], x.amounts[i] end
+  if i >= c.cut then return c.changed[i], c.changed[-i] end
   return struct.unpack(ENTRY, c.log, (i - 1) * ENTRY_SIZE + 1)
 end
 
 local function setEntry(c, i, ends, amount)
-  local x = c.x
-  for j = x.cut - 1, i + 1, -1 do x.ends[j], x.amounts[j] = entry(c, j) end
-  x.ends[i], x.amounts[i], x.cut, x.cursor = ends, amount, min(x.cut, i), nil
+  local changed = c.changed or {}
+  for j = c.cut - 1, i + 1, -1 do changed[j], changed[-j] = entry(c, j) end
+  changed[i], changed[-i] = ends, amount
+  c.changed, c.cut, c.cursor = changed, min(c.cut, i), false
 end
 
 local function lastEntry(c)
-  if c.x.hi >= c.x.lo then return entry(c, c.x.hi) end
+  if c.hi >= c.lo then return entry(c, c.hi) end
 end
 
 local function periodic(c) return c.kind == FIXED or c.kind == REFILL end
 
 local function boundary(c, t)
-  local window, zone = c.window, c.zone
-  local b = t - math.fmod(t + zone[1], window) + window
-  if b < zone[2] then return b end
-  t = max(t, zone[2] - 1)
-  return t - math.fmod(t + zone[3], window) + window
+  local window = c.window
+  local b = t - math.fmod(t + c.offset, window) + window
+  if b < c.change then return b end
+  t = max(t, c.change - 1)
+  return t - math.fmod(t + c.nextOffset, window) + window
 end
 
 -- chargeEnds is when a charge made at t stops counting.
 local function chargeEnds(c, t)
   if c.kind == ALIGNED then
-    return boundary(c, t - header.offset) + header.offset + c.x.lag
+    return boundary(c, t - header.offset) + header.offset + c.lag
   end
   local last = periodic(c) and lastEntry(c)
   if last and t < last then
@@ -53,29 +51,35 @@ end
 
 local Window = {}
 
-function Window.empty(c) c.log, c.total, c.closed, c.dryAt = '', 0, 0, 0 end
-
-function Window.open(c)
-  local x = c.x
-  x.lo, x.hi, x.ends, x.amounts = 1, #c.log / ENTRY_SIZE, {}, {}
-  x.cut = x.hi + 1
+function Window.empty(c)
+  c.log, c.total, c.closed, c.dryAt, c.lo, c.hi, c.cut = '', 0, 0, 0, 1, 0, 1
 end
 
-function Window.seal(c)
-  local x = c.x
-  if x.lo == 1 and x.cut > x.hi then return end
-  local parts = { c.log:sub((x.lo - 1) * ENTRY_SIZE + 1, (x.cut - 1) * ENTRY_SIZE) }
-  for i = max(x.lo, x.cut), x.hi do parts[#parts + 1] = struct.pack(ENTRY, x.ends[i], x.amounts[i]) end
-  c.log = table.concat(parts)
+function Window.load(c, blob, at)
+  c.total, c.closed, c.dryAt, c.log, at = struct.unpack('<dddI4c0', blob, at)
+  c.lo, c.hi, c.cut = 1, #c.log / ENTRY_SIZE, #c.log / ENTRY_SIZE + 1
+  if c.kind == ALIGNED then c.offset, c.change, c.nextOffset, at = struct.unpack('<ddd', blob, at) end
+  return at
+end
+
+function Window.dump(c)
+  local log = c.log:sub((c.lo - 1) * ENTRY_SIZE + 1, (c.cut - 1) * ENTRY_SIZE)
+  local from = max(c.lo, c.cut)
+  if from <= c.hi then
+    local parts = { log, '' }
+    for i = from, c.hi do parts[i - from + 2] = struct.pack(ENTRY, c.changed[i], c.changed[-i]) end
+    log = table.concat(parts)
+  end
+  local format = c.kind == ALIGNED and '<dddI4c0ddd' or '<dddI4c0'
+  return struct.pack(format, c.total, c.closed, c.dryAt, #log, log, c.offset, c.change, c.nextOffset)
 end
 
 function Window.age(c)
-  local x = c.x
-  while x.lo <= x.hi do
-    local ends, amount = entry(c, x.lo)
-    if ends > x.frozen then break end
+  while c.lo <= c.hi do
+    local ends, amount = entry(c, c.lo)
+    if ends > c.frozen then break end
     if periodic(c) then c.closed, c.dryAt = ends, 0 end
-    c.total, x.lo, x.cursor = c.total - amount, x.lo + 1, nil
+    c.total, c.lo, c.cursor = c.total - amount, c.lo + 1, false
   end
 end
 
@@ -83,31 +87,30 @@ function Window.used(c) return c.total end
 
 function Window.charge(c, at, n)
   if at < c.closed then return end
-  local x, ends = c.x, chargeEnds(c, at)
+  local ends = chargeEnds(c, at)
   c.total = c.total + n
-  local i, before, amount = x.hi + 1, lastEntry(c)
-  if periodic(c) and before and at < before then return setEntry(c, x.hi, ends, amount + n) end
+  local i, before, amount = c.hi + 1, lastEntry(c)
+  if periodic(c) and before and at < before then return setEntry(c, c.hi, ends, amount + n) end
   while before and before >= ends do
     i, before = i - 1, nil
-    if i > x.lo then before, amount = entry(c, i - 1) end
+    if i > c.lo then before, amount = entry(c, i - 1) end
   end
-  local width = x.hi - x.lo + 1 >= EXACT_ENTRIES and floor(c.window / TIME_SLICES) + 1 or 1
+  local width = c.hi - c.lo + 1 >= EXACT_ENTRIES and floor(c.window / TIME_SLICES) + 1 or 1
   local slice = ends - math.fmod(ends, width)
-  if i <= x.hi then
+  if i <= c.hi then
     local after, more = entry(c, i)
     if after < slice + width then return setEntry(c, i, after, more + n) end
   end
   if before and before >= slice then return setEntry(c, i - 1, ends, amount + n) end
-  for j = x.hi, i, -1 do setEntry(c, j + 1, entry(c, j)) end
+  for j = c.hi, i, -1 do setEntry(c, j + 1, entry(c, j)) end
   setEntry(c, i, ends, n)
-  x.hi = x.hi + 1
+  c.hi = c.hi + 1
 end
 
 function Window.refund(c, at, n)
-  local x = c.x
-  local from = periodic(c) and x.frozen + 1 or chargeEnds(c, at)
-  if at < c.closed or from <= x.frozen then return end
-  for i = x.lo, x.hi do
+  local from = periodic(c) and c.frozen + 1 or chargeEnds(c, at)
+  if at < c.closed or from <= c.frozen then return end
+  for i = c.lo, c.hi do
     local ends, amount = entry(c, i)
     if ends >= from then
       local back = min(n, amount)
@@ -121,8 +124,7 @@ end
 -- freedAt is when amount will have ended. Successive asks need similar amounts,
 -- so it carries on from the entry that it last reached.
 local function freedAt(c, amount)
-  local x = c.x
-  local i, sum = x.cursor or x.lo - 1, x.cursor and x.sum or 0
+  local i, sum = c.cursor or c.lo - 1, c.cursor and c.sum or 0
   local ends, n
   while sum >= amount do
     ends, n = entry(c, i)
@@ -132,7 +134,7 @@ local function freedAt(c, amount)
     ends, n = entry(c, i + 1)
     i, sum = i + 1, sum + n
   end
-  x.cursor, x.sum = i, sum
+  c.cursor, c.sum = i, sum
   return ends
 end
 
