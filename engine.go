@@ -71,6 +71,12 @@ func newEngine(cfg Config) (*engine, error) {
 // now starts at 1, so that 0 can mean "not yet".
 func (e *engine) now() micros { return micros(time.Since(e.started)/time.Microsecond) + 1 }
 
+// renewal is how often a lane that holds or waits must be heard from.
+func (e *engine) renewal() micros { return e.lease * 2 / 5 }
+
+// trustedFor is how long after a request its grants are surely still held.
+func (e *engine) trustedFor() micros { return e.lease * 4 / 5 }
+
 func (e *engine) closed() bool { return e.life.Err() != nil }
 
 // bounded limits one call to the store.

@@ -116,9 +116,11 @@ func (l *lane) requestLocked(a *account, flushing bool) *exchange {
 	a.fill(&x.req, l.history, now)
 	x.news.fill(&x.req, now)
 	plain := l.askLocked(x)
+	wanted := l.spare.steady(l.calls, now) || x.busy
+	inUse := len(x.asked) > 0 || l.calls > 0 && l.spare.left != nil && !flushing
 	if a == l.local {
 		x.req.Limits, x.req.StartStopped = e.WhenStoreDown.shareOf(x.req.Limits), false
-	} else if used := len(x.asked) > 0 || l.calls > 0 && l.spare.left != nil && !flushing; used && plain && x.busy && e.listening.Load() && !e.closed() {
+	} else if wanted && inUse && plain && e.listening.Load() && !e.closed() {
 		x.req.Spare = l.spare.want(x.req.Asks, len(l.held))
 	}
 	l.spare.drop()
@@ -199,7 +201,7 @@ func (l *lane) replyLocked(x *exchange, r *store.Reply, now micros) {
 	l.restOfLineLocked(x, r, head, lastRefused, now)
 
 	if len(l.line) > 0 || l.holding > 0 {
-		l.syncByLocked(x.at+e.lease*2/5, now)
+		l.syncByLocked(x.at+e.renewal(), now)
 	}
 	if head != nil {
 		retry := r.Retry

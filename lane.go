@@ -11,7 +11,7 @@ import (
 )
 
 // laneIdle is how long a lane with nothing to remember is kept for the next call.
-const laneIdle = second
+const laneIdle = 2 * second
 
 type laneID struct {
 	key   keyPath

@@ -45,15 +45,15 @@ func (n *news) sight(s sighting) {
 	}
 	b := &n.budgets[i]
 	switch dated := s.Window > 0 && b.Window > 0; {
-	case dated && s.Window > b.Window:
+	case dated && s.Window > b.Window+store.ResetWobble:
 		*b = s
 		return
-	case dated && s.Window < b.Window:
+	case dated && s.Window < b.Window-store.ResetWobble:
 		return
-	case dated:
+	case dated && s.Window == b.Window:
 		b.resetAt = min(b.resetAt, s.resetAt)
 	case s.Remaining <= b.Remaining:
-		b.resetAt = s.resetAt
+		b.resetAt, b.Window = s.resetAt, s.Window
 	}
 	b.Remaining, b.Sent, b.Cost = min(b.Remaining, s.Remaining), min(b.Sent, s.Sent), b.Cost+s.Cost
 }

@@ -256,9 +256,6 @@ func (l *lane) await(w *waiter, a *admission) {
 	handedOver = true
 }
 
-// trustedFor is how long after a request its grants are surely still held.
-func (e *engine) trustedFor() micros { return e.lease * 4 / 5 }
-
 func (e *engine) queueChanged(w *waiter, by int) {
 	if e.Hooks.QueueChanged != nil {
 		e.Hooks.QueueChanged(w.ctx, e.Name, by)

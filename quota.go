@@ -54,7 +54,7 @@ func (t *Trap) RemoveQuota(ctx context.Context, which ...Limit) error {
 
 // Quota returns the balance of t's key, [Unlimited], or [ErrNoQuota].
 func (t *Trap) Quota(ctx context.Context, which ...Limit) (int, error) {
-	key, p, err := t.subject()
+	key, p, err := t.quotaSubject()
 	if err != nil {
 		return 0, err
 	}
@@ -72,6 +72,16 @@ func (t *Trap) Quota(ctx context.Context, which ...Limit) (int, error) {
 	return balance(r.Usage[i].Left), nil
 }
 
+// quotaSubject returns the key whose quota t's calls use: t's, and any from
+// Config.Defaults.
+func (t *Trap) quotaSubject() (keyPath, *policy, error) {
+	p := t.newPlan()
+	if p.policy == nil || t.err != nil {
+		return keyPath{}, nil, p.err
+	}
+	return p.key, p.policy, nil
+}
+
 // balance converts what a store says is left.
 func balance(left int64) int {
 	if left == store.Unlimited {
@@ -81,7 +91,7 @@ func balance(left int64) int {
 }
 
 func (t *Trap) balance(n int, which []Limit) (store.Balance, error) {
-	key, p, err := t.subject()
+	key, p, err := t.quotaSubject()
 	if err != nil {
 		return store.Balance{}, err
 	}

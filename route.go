@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/url"
 	"path"
-	"slices"
 	"strings"
 )
 
@@ -100,11 +100,20 @@ func newRouter(routes []Route) (r *router, err error) {
 			r, err = nil, fmt.Errorf("speedtrap: Transport.Routes[%d]: %v", at, problem)
 		}
 	}()
-	for i, route := range slices.Clone(routes) {
+	for i, route := range routes {
 		at = i
+		method, _, _ := strings.Cut(route.Pattern, "/")
+		if host := method[strings.LastIndexAny(method, " \t")+1:]; host != strings.ToLower(host) || hasPort(host) {
+			return nil, fmt.Errorf("speedtrap: Transport.Routes[%d]: the host %q would never match; write it in lower case, with no port", i, host)
+		}
 		r.mux.HandleFunc(route.Pattern, func(w http.ResponseWriter, _ *http.Request) { w.(*choice).route = route })
 	}
 	return r, nil
+}
+
+func hasPort(host string) bool {
+	_, _, err := net.SplitHostPort(host)
+	return err == nil
 }
 
 // match returns req's route, which is zero if there is none, and a copy of req
@@ -114,24 +123,36 @@ func (r *router) match(req *http.Request) (Route, *http.Request) {
 		return Route{}, req
 	}
 	// A mux redirects a path that is not clean, and that would match no route.
-	clean := path.Clean("/" + req.URL.EscapedPath())
-	if clean != "/" && strings.HasSuffix(req.URL.Path, "/") {
+	escaped := req.URL.EscapedPath()
+	clean := path.Clean("/" + escaped)
+	if clean != "/" && strings.HasSuffix(escaped, "/") {
 		clean += "/"
 	}
+	c, matched := r.try(req, clean)
+	if c.redirected { // to the subtree of that name
+		c, matched = r.try(req, clean+"/")
+	}
+	return c.route, matched
+}
+
+func (r *router) try(req *http.Request, escapedPath string) (choice, *http.Request) {
 	u := *req.URL
-	u.RawPath = clean
-	u.Path, _ = url.PathUnescape(clean) // EscapedPath is always valid
+	u.RawPath = escapedPath
+	u.Path, _ = url.PathUnescape(escapedPath) // EscapedPath is always valid
 	matched := req.WithContext(req.Context())
 	matched.URL, matched.Host = &u, strings.ToLower(u.Host)
 	matched.Method, matched.RequestURI = cmp.Or(req.Method, http.MethodGet), ""
 	var c choice
 	r.mux.ServeHTTP(&c, matched)
-	return c.route, matched
+	return c, matched
 }
 
 // A choice is a ResponseWriter that discards what a mux writes when nothing matches.
-type choice struct{ route Route }
+type choice struct {
+	route      Route
+	redirected bool
+}
 
 func (*choice) Header() http.Header         { return http.Header{} }
 func (*choice) Write(p []byte) (int, error) { return len(p), nil }
-func (*choice) WriteHeader(int)             {}
+func (c *choice) WriteHeader(status int)    { c.redirected = status/100 == 3 }

@@ -9,7 +9,7 @@ import (
 
 // A process that makes few calls asks the store about each, and so is exact. A
 // busy one takes two short cuts, neither of which can exceed a limit: spare
-// permits, and remembering a refusal.
+// permits, and remembering a refusal. A key in steady use takes the first.
 
 // busyRate is the calls a second from which a trap counts as busy.
 const busyRate = 200
@@ -37,11 +37,33 @@ type spare struct {
 	until micros
 	used  store.Amounts // cost admitted since the last request, spare or not
 	asked store.Amounts // in the last request
+
+	since micros // the start of a run of calls that has kept up steadyGap
+	calls int    // in that run
+}
+
+// A key is in steady use once its calls have come at most steadyGap apart, on
+// average, for steadyFor.
+const (
+	steadyGap = 200 * millisecond
+	steadyFor = second
+)
+
+// steady counts the calls since the last request, and reports whether the key
+// is in steady use.
+func (s *spare) steady(calls int, now micros) bool {
+	if s.calls += calls; now-s.since > micros(s.calls)*steadyGap {
+		s.since, s.calls = now, 1
+	}
+	if now-s.since > 4*steadyFor { // a burst long ago is no evidence
+		s.since, s.calls = now-2*steadyFor, min(s.calls/2, int(4*steadyFor/steadyGap))
+	}
+	return now-s.since >= steadyFor
 }
 
 // spareLife stays well inside the lease, so that a process that was frozen finds
 // its spare permits expired before the store does.
-func (e *engine) spareLife() micros { return min(second, e.lease/4) }
+func (e *engine) spareLife() micros { return min(2*second, e.renewal()) }
 
 func (s *spare) drop() { s.left = nil }
 

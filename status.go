@@ -30,7 +30,7 @@ type LimitStatus struct {
 	Limit  Limit
 	Unit   string        // empty for calls
 	Max    int           // zero for a Quota
-	Window time.Duration // zero for a Quota or Concurrency
+	Window time.Duration // in which Max is regained; zero for a Quota or Concurrency
 
 	Used int // charged, and not yet aged out or refilled
 	Held int // by calls in flight, or ahead of need by a busy process
@@ -108,7 +108,7 @@ func (e *engine) status(p *policy, r *store.Reply, v store.Verdict) Status {
 		if i < len(p.limits) {
 			l := p.limits[i]
 			s.Limits[i] = LimitStatus{
-				Limit: l, Unit: l.unit, Max: l.max, Window: l.window,
+				Limit: l, Unit: l.unit, Max: l.max, Window: l.memory().Duration(),
 				Used: int(u.Used), Held: int(u.Held), Left: balance(u.Left), More: u.More.Duration(),
 			}
 		} else if u.Left != store.Unlimited {

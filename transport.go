@@ -133,12 +133,18 @@ func (t *Transport) send(req *http.Request, body io.ReadCloser, trip *trip) (*ht
 		ctx, cancel = context.WithTimeout(ctx, t.Timeout)
 	}
 	trip.cancel = cancel
+	var resp *http.Response
 	delivered := false
 	defer func() {
-		if !delivered { // an error, or a panic in Base or a hook
-			trip.failed()
-			trip.over()
+		if delivered {
+			return
 		}
+		// There was an error, or a panic in Base or a hook.
+		if resp != nil && resp.Body != nil {
+			resp.Body.Close()
+		}
+		trip.failed()
+		trip.over()
 	}()
 
 	out := req.WithContext(ctx)
@@ -156,7 +162,7 @@ func (t *Transport) send(req *http.Request, body io.ReadCloser, trip *trip) (*ht
 	trip.heed(f)
 	trip.answered(reading.Budgets, now)
 	delivered = true
-	trip.overWith(resp)
+	trip.overWith(out, resp)
 	return resp, f, nil
 }
 
@@ -164,8 +170,13 @@ func (t *Transport) send(req *http.Request, body io.ReadCloser, trip *trip) (*ht
 // the body to be read in full. It waits for that many or the end, so do not call
 // it on a stream.
 func PeekBody(resp *http.Response, n int) []byte {
+	start, _ := peek(resp, n) // whoever reads the body gets the error
+	return start
+}
+
+func peek(resp *http.Response, n int) ([]byte, error) {
 	if resp.Body == nil || resp.StatusCode == http.StatusSwitchingProtocols {
-		return nil
+		return nil, nil
 	}
 	start, err := io.ReadAll(io.LimitReader(resp.Body, int64(n)))
 	var rest io.Reader = resp.Body
@@ -176,7 +187,7 @@ func PeekBody(resp *http.Response, n int) []byte {
 		io.Reader
 		io.Closer
 	}{io.MultiReader(bytes.NewReader(start), rest), resp.Body}
-	return start
+	return start, err
 }
 
 type failedReader struct{ err error }
@@ -189,13 +200,13 @@ const maxRefusalBody = 1 << 20
 // buffer drains and closes a response, but leaves it readable in case it is the
 // last. It reports false, and leaves the response open, if that is not possible.
 func buffer(resp *http.Response) bool {
-	whole := PeekBody(resp, maxRefusalBody)
+	whole, err := peek(resp, maxRefusalBody)
 	if len(whole) == maxRefusalBody {
 		return false
 	}
 	if resp.Body != nil {
 		resp.Body.Close()
 	}
-	resp.Body = io.NopCloser(bytes.NewReader(whole))
+	resp.Body = io.NopCloser(io.MultiReader(bytes.NewReader(whole), failedReader{cmp.Or(err, io.EOF)}))
 	return true
 }

@@ -189,18 +189,20 @@ func (t *trip) over() {
 }
 
 // overWith ends the attempt when the response's body does, if that matters.
-func (t *trip) overWith(resp *http.Response) {
+func (t *trip) overWith(req *http.Request, resp *http.Response) {
 	slots := t.plan.policy != nil && t.plan.policy.slots
-	if !slots && t.cancel == nil || resp.Body == nil || resp.Body == http.NoBody {
+	empty := resp.Body == nil || resp.Body == http.NoBody || req.Method == http.MethodHead ||
+		resp.StatusCode == http.StatusNoContent || resp.StatusCode == http.StatusNotModified
+	w, writable := resp.Body.(io.Writer)
+	switch {
+	case empty || !slots && t.cancel == nil:
 		t.over()
-		return
-	}
-	// A body that is dropped unread ends with its request's context.
-	b := &body{resp.Body, t, context.AfterFunc(t.Context, t.over)}
-	if w, ok := resp.Body.(io.Writer); ok && resp.StatusCode == http.StatusSwitchingProtocols {
-		resp.Body = upgradedBody{b, w}
-	} else {
-		resp.Body = b
+	case writable && resp.StatusCode == http.StatusSwitchingProtocols:
+		// The connection outlives the request's context.
+		resp.Body = upgradedBody{&body{resp.Body, t, func() bool { return false }}, w}
+	default:
+		// A body that is dropped unread ends with that context.
+		resp.Body = &body{resp.Body, t, context.AfterFunc(req.Context(), t.over)}
 	}
 }
 

@@ -261,7 +261,7 @@ func (w *world) interference() map[string]func(*rapid.T) {
 				if i := slices.IndexFunc(h.limits, func(l store.Limit) bool { return l.Kind == store.Learned }); i >= 0 {
 					req.Budgets = []store.Budget{{
 						Limit: i, Name: rapid.SampledFrom([]string{"", "day"}).Draw(t, "name"), Opaque: rapid.IntRange(0, 4).Draw(t, "opaque") == 4,
-						Remaining: rapid.Int64Range(0, 40).Draw(t, "remaining"), Reset: 5 * tick, Window: rapid.Int64Range(0, 3).Draw(t, "window"),
+						Remaining: rapid.Int64Range(0, 40).Draw(t, "remaining"), Reset: 5 * tick, Window: 1000 * rapid.Int64Range(0, 3).Draw(t, "window"),
 						Sent: w.time() - rapid.SampledFrom([]store.Micros{0, 9 * tick}).Draw(t, "sent"), Cost: 1,
 					}}
 				}

@@ -63,10 +63,14 @@ type Budget struct {
 	Opaque    bool // it counts a unit whose cost is unknown, so only zero matters
 	Remaining int64
 	Reset     Micros // from now
-	Window    int64  // rises from one of the API's windows to the next; 0 if unknown
+	Window    int64  // the reset in Unix ms on the API's clock; 0 if it was relative
 	Sent      Micros // no later than the first of the calls, on the store's clock
 	Cost      int64  // of the calls
 }
+
+// ResetWobble is how far, in ms, the reset of one window may differ between
+// responses, as some APIs add a rounded time to live to their rounded clock.
+const ResetWobble = 1000
 
 // An Ask is a call that wants to start, or a run of waiting calls.
 type Ask struct {

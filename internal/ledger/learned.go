@@ -40,7 +40,7 @@ func (c *counter) observe(r store.Budget) bool {
 		was := *b
 		dated := r.Window > 0 && b.window > 0
 		switch {
-		case dated && r.Window > b.window:
+		case dated && r.Window > b.window+store.ResetWobble:
 			*b = fresh
 		case dated && r.Window == b.window && c.now < b.resetAt:
 			// Each response rounds the reset up differently; the earliest is closest.
@@ -48,7 +48,7 @@ func (c *counter) observe(r store.Budget) bool {
 		case r.Sent >= b.seenAt:
 			fresh.left = max(min(b.left, fresh.left), fresh.left-b.unseen)
 			*b = fresh
-		case dated && r.Window < b.window:
+		case dated && r.Window < b.window-store.ResetWobble:
 		case r.Remaining <= b.left:
 			*b = fresh
 		default:

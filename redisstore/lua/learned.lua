@@ -1,6 +1,6 @@
 -- What the API has said about one unit. Mirrors ledger/learned.go.
 
-local MAX_BUDGETS, MAX_AMOUNT = 16, 1e12
+local MAX_BUDGETS, MAX_AMOUNT, RESET_WOBBLE = 16, 1e12, 1000
 
 local Learned = {}
 
@@ -29,14 +29,14 @@ function Learned.observe(c, r)
     if b.name == r.Name then
       local left, resetAt = b.left, b.resetAt
       local dated = r.Window > 0 and b.window > 0
-      if dated and r.Window > b.window then
+      if dated and r.Window > b.window + RESET_WOBBLE then
         b = fresh
       elseif dated and r.Window == b.window and now < resetAt then
         b.left, b.resetAt, b.seenAt = min(left, fresh.left), min(resetAt, fresh.resetAt), now
       elseif r.Sent >= b.seenAt then
         fresh.left = max(min(left, fresh.left), fresh.left - b.unseen)
         b = fresh
-      elseif dated and r.Window < b.window then
+      elseif dated and r.Window < b.window - RESET_WOBBLE then
         return false
       elseif r.Remaining <= left then
         b = fresh
