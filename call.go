@@ -73,6 +73,9 @@ func (l *lane) startLocked(ctx context.Context, p *plan, via door, now, storeNow
 		Context: ctx, engine: l.engine, plan: p, lane: l, cost: p.cost,
 		admitted: now, admittedAt: storeNow, held: allParts, slotUsers: 1, sending: via == viaTransport,
 	}
+	if via == viaTake {
+		c.held &^= slotPart
+	}
 	l.held.Add(p.cost)
 	l.holding++
 	l.usedAt = now
@@ -220,9 +223,6 @@ func (c *call) taken() {
 		return
 	}
 	c.lane.locked(func(l *lane, now micros) {
-		behind := l.main.behind
-		l.releaseLocked(c, slotPart) // Take has none, so this is no news
-		l.main.behind = behind
 		l.unansweredLocked(c, now)
 		l.probe.endedLocked(l, c, true)
 		if l.engine.closed() {

@@ -25,6 +25,7 @@ type engine struct {
 
 	policy    atomic.Pointer[policy]
 	listening atomic.Bool // the store's events are arriving
+	listened  atomic.Bool // or ever have
 	halted    atomic.Bool // the store's latest answer was "stopped"
 
 	life      context.Context // ends at Close
@@ -174,8 +175,12 @@ func (e *engine) notify(ev store.Event) {
 	case store.Deaf:
 		e.listening.Store(false)
 		e.eachLane("", (*lane).changedLocked)
-	case store.Listening, store.Lost:
-		e.listening.CompareAndSwap(false, ev.Kind == store.Listening)
+	case store.Listening:
+		// Nothing relies on events before the first, so none has been missed.
+		if e.listening.Store(true); e.listened.Swap(true) {
+			e.eachLane("", (*lane).doubtLocked)
+		}
+	case store.Lost:
 		e.eachLane(ev.Path, (*lane).doubtLocked)
 	}
 }
