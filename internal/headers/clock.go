@@ -14,27 +14,16 @@ const (
 	epochMillis  = 1e12
 )
 
-// A notation is a way of writing a time. It hints at the API's algorithm.
-type notation int
-
-const (
-	number     notation = iota // 30, 1.25, 1798891242
-	goDuration                 // 6m0s
-	isoDate                    // 2027-01-02T12:00:11Z
-	httpDate                   // Sat, 02 Jan 2027 12:01:30 GMT
-)
-
-var dateLayouts = [...][]string{
-	isoDate: {time.RFC3339, "2006-01-02T15:04Z07:00"},
+var (
+	isoLayouts = []string{time.RFC3339, "2006-01-02T15:04Z07:00"}
 	// The three of RFC 9110, then the two that servers often send instead.
-	httpDate: {http.TimeFormat, "Monday, 02-Jan-06 15:04:05 GMT", time.ANSIC, "Mon, 02 Jan 2006 15:04:05 UTC", time.RFC1123Z},
-}
+	httpLayouts = []string{http.TimeFormat, "Monday, 02-Jan-06 15:04:05 GMT", time.ANSIC, "Mon, 02 Jan 2006 15:04:05 UTC", time.RFC1123Z}
+)
 
 // A moment is a time that a response names, within maxWait of its receipt.
 type moment struct {
 	in        time.Duration // from receipt; negative if past
 	unixMilli int64         // on the API's clock; 0 if the time was relative
-	notation  notation
 }
 
 // A clock measures the times in one response.
@@ -52,15 +41,15 @@ func (c clock) parse(s string) (moment, bool) {
 	case s == "":
 		return moment{}, false
 	case !isDigit(s[0]):
-		return c.fromDate(s, httpDate)
+		return c.fromDate(s, httpLayouts)
 	case strings.Contains(s, "T"):
-		return c.fromDate(s, isoDate)
+		return c.fromDate(s, isoLayouts)
 	}
 	d, err := time.ParseDuration(s)
 	if err != nil || d > maxWait {
 		return moment{}, false
 	}
-	return moment{in: d, notation: goDuration}, true
+	return moment{in: d}, true
 }
 
 func (c clock) fromNumber(n float64) (moment, bool) {
@@ -71,35 +60,35 @@ func (c clock) fromNumber(n float64) (moment, bool) {
 	case n < epochMillis:
 		n *= 1000
 	}
-	return c.at(time.UnixMilli(int64(math.Round(min(n, maxCount)))), number)
+	return c.at(time.UnixMilli(int64(math.Round(min(n, maxCount)))))
 }
 
-func (c clock) fromDate(s string, n notation) (moment, bool) {
-	t, ok := parseDate(s, n)
+func (c clock) fromDate(s string, layouts []string) (moment, bool) {
+	t, ok := parseDate(s, layouts)
 	if !ok {
 		return moment{}, false
 	}
-	return c.at(t, n)
+	return c.at(t)
 }
 
 // at measures t on the API's own clock where it can, so that skew cancels out.
-func (c clock) at(t time.Time, n notation) (moment, bool) {
+func (c clock) at(t time.Time) (moment, bool) {
 	now := c.receipt
-	if date, ok := parseDate(value(c.header["Date"]), httpDate); ok {
+	if date, ok := parseDate(value(c.header["Date"]), httpLayouts); ok {
 		now = date.Add(age(c.header))
 	}
 	in := t.Sub(now)
 	if in.Abs() > maxWait {
 		return moment{}, false
 	}
-	return moment{in: in, unixMilli: t.UnixMilli(), notation: n}, true
+	return moment{in: in, unixMilli: t.UnixMilli()}, true
 }
 
-func parseDate(s string, n notation) (time.Time, bool) {
+func parseDate(s string, layouts []string) (time.Time, bool) {
 	if s == "" {
 		return time.Time{}, false // each failed layout would allocate an error
 	}
-	for _, layout := range dateLayouts[n] {
+	for _, layout := range layouts {
 		if t, err := time.Parse(layout, s); err == nil {
 			return t, true
 		}

@@ -48,9 +48,6 @@ func (s *scanner) readFamily(key string) {
 		s.add(resetWithin(b, cmp.Or(remainingWindow, limitWindow, f.window(limit), dim.window)))
 		return
 	}
-	// Token buckets tell when they will be full again, in these two ways. An
-	// ISO date on the plain family is the end of a fixed window.
-	b.Rolling = m.notation == goDuration || m.notation == isoDate && dim.name != ""
 	s.add(resetAt(b, m))
 }
 

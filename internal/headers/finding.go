@@ -35,7 +35,6 @@ func resetAt(b Budget, m moment) finding {
 // resetWithin completes a budget that has no reset, given the length of its
 // window, or 0 if that is unknown too.
 func resetWithin(b Budget, window time.Duration) finding {
-	b.Rolling = true
 	if window == 0 {
 		b.Reset = time.Second
 		return finding{b, guessed}

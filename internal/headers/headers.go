@@ -55,10 +55,6 @@ type Budget struct {
 	// length, or failing that one second.
 	Reset time.Duration
 
-	// Rolling reports that capacity returns bit by bit before Reset.
-	// It is false when in doubt.
-	Rolling bool
-
 	// Window is the reset in Unix milliseconds on the API's clock, if it was
 	// told as an absolute time, and otherwise 0. Two responses with the same
 	// Window belong to the same window.

@@ -61,7 +61,7 @@ func TestBudgets(t *testing.T) {
 			X-RateLimit-Reset: 13
 			X-RateLimit-Name: metrics`,
 			[]Budget{{Limit: 100, Remaining: 7, Reset: 13 * sec}}},
-		{"Mastodon: an ISO date ends a fixed window", `
+		{"Mastodon: an ISO date", `
 			X-RateLimit-Remaining: 299
 			X-RateLimit-Reset: 2027-01-02T12:05:00.250000Z`,
 			[]Budget{{Remaining: 299, Reset: 300250 * time.Millisecond, Window: 1798891500250}}},
@@ -78,9 +78,9 @@ func TestBudgets(t *testing.T) {
 			x-ratelimit-remaining-project-tokens: 7
 			x-ratelimit-reset-project-tokens: 2s`,
 			[]Budget{
-				{Name: "project-tokens", Unit: "tokens", Remaining: 7, Reset: 2 * sec, Rolling: true},
-				{Name: "requests", Limit: 500, Remaining: 499, Reset: 120 * time.Millisecond, Rolling: true},
-				{Name: "tokens", Unit: "tokens", Remaining: 29100, Reset: 360 * sec, Rolling: true},
+				{Name: "project-tokens", Unit: "tokens", Remaining: 7, Reset: 2 * sec},
+				{Name: "requests", Limit: 500, Remaining: 499, Reset: 120 * time.Millisecond},
+				{Name: "tokens", Unit: "tokens", Remaining: 29100, Reset: 360 * sec},
 			}},
 		{"Azure: the reset is spelt differently", `
 			x-ratelimit-remaining-tokens: 40
@@ -90,7 +90,7 @@ func TestBudgets(t *testing.T) {
 			anthropic-ratelimit-input-tokens-limit: 30000
 			anthropic-ratelimit-input-tokens-remaining: 2000
 			anthropic-ratelimit-input-tokens-reset: 2027-01-02T12:00:56Z`,
-			[]Budget{{Name: "input-tokens", Unit: "input-tokens", Limit: 30000, Remaining: 2000, Reset: 56 * sec, Rolling: true, Window: 1798891256000}}},
+			[]Budget{{Name: "input-tokens", Unit: "input-tokens", Limit: 30000, Remaining: 2000, Reset: 56 * sec, Window: 1798891256000}}},
 		{"Linear", `
 			X-RateLimit-Complexity-Remaining: 900
 			X-RateLimit-Complexity-Reset: 1798891210000
@@ -118,8 +118,8 @@ func TestBudgets(t *testing.T) {
 			X-HubSpot-RateLimit-Daily-Remaining: 1200
 			X-HubSpot-RateLimit-Secondly-Remaining: 3`,
 			[]Budget{
-				{Limit: 190, Remaining: 150, Reset: 10 * sec, Rolling: true},
-				{Name: "daily", Limit: 250000, Remaining: 1200, Reset: day, Rolling: true},
+				{Limit: 190, Remaining: 150, Reset: 10 * sec},
+				{Name: "daily", Limit: 250000, Remaining: 1200, Reset: day},
 			}},
 		{"Atlassian Data Center", `
 			X-RateLimit-Limit: 60
@@ -127,35 +127,35 @@ func TestBudgets(t *testing.T) {
 			X-RateLimit-Interval-Seconds: 5
 			X-RateLimit-FillRate: 10
 			Retry-After: 0`,
-			[]Budget{{Limit: 60, Remaining: 59, Reset: 5 * sec, Rolling: true}}},
+			[]Budget{{Limit: 60, Remaining: 59, Reset: 5 * sec}}},
 		{"Docker", `
 			ratelimit-limit: 100;w=21600
 			ratelimit-remaining: 76;w=21600`,
-			[]Budget{{Limit: 100, Remaining: 76, Reset: 6 * time.Hour, Rolling: true}}},
+			[]Budget{{Limit: 100, Remaining: 76, Reset: 6 * time.Hour}}},
 		{"Xero", `
 			X-MinLimit-Remaining: 59
 			X-DayLimit-Remaining: 4000
 			X-AppMinLimit-Remaining: 9999`,
 			[]Budget{
-				{Name: "appmin", Remaining: 9999, Reset: time.Minute, Rolling: true},
-				{Name: "day", Remaining: 4000, Reset: day, Rolling: true},
-				{Name: "min", Remaining: 59, Reset: time.Minute, Rolling: true},
+				{Name: "appmin", Remaining: 9999, Reset: time.Minute},
+				{Name: "day", Remaining: 4000, Reset: day},
+				{Name: "min", Remaining: 59, Reset: time.Minute},
 			}},
 		{"Zendesk: the older family alone", `
 			X-Rate-Limit: 700
 			X-Rate-Limit-Remaining: 699`,
-			[]Budget{{Limit: 700, Remaining: 699, Reset: sec, Rolling: true}}},
+			[]Budget{{Limit: 700, Remaining: 699, Reset: sec}}},
 		{"Shopify", `X-Shopify-Shop-Api-Call-Limit: 32/40`,
-			[]Budget{{Limit: 40, Remaining: 8, Reset: sec, Rolling: true}}},
+			[]Budget{{Limit: 40, Remaining: 8, Reset: sec}}},
 		{"Riot: counts pair with limits by window", `
 			X-App-Rate-Limit: 20:1,100:120
 			X-App-Rate-Limit-Count: 101:120,3:1
 			X-Method-Rate-Limit: 2000:10
 			X-Method-Rate-Limit-Count: 1:10,5:600`,
 			[]Budget{
-				{Name: "app-120s", Limit: 100, Remaining: 0, Reset: 120 * sec, Rolling: true},
-				{Name: "app-1s", Limit: 20, Remaining: 17, Reset: sec, Rolling: true},
-				{Name: "method-10s", Limit: 2000, Remaining: 1999, Reset: 10 * sec, Rolling: true},
+				{Name: "app-120s", Limit: 100, Remaining: 0, Reset: 120 * sec},
+				{Name: "app-1s", Limit: 20, Remaining: 17, Reset: sec},
+				{Name: "method-10s", Limit: 2000, Remaining: 1999, Reset: 10 * sec},
 			}},
 		{"Auth0", `Auth0-Client-Quota-Limit: b=per_hour;q=10;r=9;t=3540,b=per_day;q=100;r=99;t=43200`,
 			[]Budget{
@@ -171,22 +171,22 @@ func TestBudgets(t *testing.T) {
 		{"draft 3 with no reset", `
 			RateLimit-Limit: 50, 10;w=1, 50;w=60
 			RateLimit-Remaining: 9`,
-			[]Budget{{Limit: 50, Remaining: 9, Reset: 60 * sec, Rolling: true}}},
+			[]Budget{{Limit: 50, Remaining: 9, Reset: 60 * sec}}},
 		{"draft 6 with no reset", `
 			RateLimit-Remaining: 9
 			RateLimit-Policy: 100;w=10`,
-			[]Budget{{Remaining: 9, Reset: 10 * sec, Rolling: true}}},
+			[]Budget{{Remaining: 9, Reset: 10 * sec}}},
 		{"draft 7 with no reset", `
 			RateLimit: limit=100, remaining=50
 			RateLimit-Policy: 10;w=1, 100;w=60`,
-			[]Budget{{Limit: 100, Remaining: 50, Reset: 60 * sec, Rolling: true}}},
+			[]Budget{{Limit: 100, Remaining: 50, Reset: 60 * sec}}},
 		{"draft 10 over several lines", `
 			RateLimit-Policy: "Burst";q=10;w=2, "upload";q=65535;qu="content-bytes";w=10
 			RateLimit-Policy: "open";q=5;qu="concurrent-requests", "day";q=900;qu="requests"
 			RateLimit: "Burst";r=4, "upload";r=300;t=7
 			RateLimit: "open";r=0;t=1, day;r=80;t=600`,
 			[]Budget{
-				{Name: "burst", Limit: 10, Remaining: 4, Reset: 2 * sec, Rolling: true},
+				{Name: "burst", Limit: 10, Remaining: 4, Reset: 2 * sec},
 				{Name: "day", Limit: 900, Remaining: 80, Reset: 600 * sec},
 				{Name: "upload", Unit: "content-bytes", Limit: 65535, Remaining: 300, Reset: 7 * sec},
 			}},
@@ -214,7 +214,7 @@ func TestBudgets(t *testing.T) {
 		{"a reset over 7 days away is absent, and a count is capped", `
 			X-RateLimit-Remaining: 18446744073709551615
 			X-RateLimit-Reset: 604801`,
-			[]Budget{{Remaining: 1e15, Reset: sec, Rolling: true}}},
+			[]Budget{{Remaining: 1e15, Reset: sec}}},
 
 		{"Okta: concurrency", `
 			X-Rate-Limit-Limit: 0
@@ -279,11 +279,11 @@ func TestRefusalsAndWaits(t *testing.T) {
 			Reading{Refused: true, Wait: 5 * sec, Timed: true, Budgets: []Budget{
 				{Name: "a", Reset: 5 * sec}, {Name: "b", Reset: 4 * sec}, {Name: "c", Remaining: 1, Reset: 50 * sec},
 			}}},
-		{"and rolling ones too", 503, "Retry-After-Ms: 2000\nX-DayLimit-Remaining: 0",
-			Reading{Wait: 2 * sec, Timed: true, Budgets: []Budget{{Name: "day", Reset: 2 * sec, Rolling: true}}}},
+		{"and those with only a window too", 503, "Retry-After-Ms: 2000\nX-DayLimit-Remaining: 0",
+			Reading{Wait: 2 * sec, Timed: true, Budgets: []Budget{{Name: "day", Reset: 2 * sec}}}},
 		{"a wait of zero drops them", 429, "Retry-After: 0\n" + `RateLimit: "a";r=0;t=9`, refusedFor(0)},
 		{"a window's length is not a wait", 429, `X-MinLimit-Remaining: 0`,
-			Reading{Refused: true, Budgets: []Budget{{Name: "min", Reset: time.Minute, Rolling: true}}}},
+			Reading{Refused: true, Budgets: []Budget{{Name: "min", Reset: time.Minute}}}},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
