@@ -28,7 +28,9 @@ type admission struct {
 	// store, a cancellation or a Close.
 	over      bool
 	announced bool // OnExceeded has been called
+	begun     bool // the call's MaxLag is running
 	waited    micros
+	first     *waiter // whose place and patience it keeps if it has to ask again
 }
 
 // admit is the one way in. It returns a call that holds its cost, or in warning
@@ -60,6 +62,9 @@ func (e *engine) admit(ctx context.Context, p *plan, via door) (*call, error) {
 	if a.err != nil && letOff {
 		return &call{Context: ctx, engine: e, plan: p}, nil
 	}
+	if c := a.call; c != nil && !a.begun && via != viaTransport {
+		c.lane.locked(func(l *lane, now micros) { l.beginLocked(c, now) })
+	}
 	return a.call, a.err
 }
 
@@ -81,18 +86,27 @@ func (e *engine) seek(ctx context.Context, p *plan, via door, a *admission) {
 		l := e.lockLane(p)
 		if l.spare.covers(p, now) {
 			a.call = l.startFromSpareLocked(ctx, p, via, now)
+			if a.begun = e.Hooks.Decided == nil; a.begun { // saves taking the lock again
+				l.beginLocked(a.call, now)
+			}
 			l.mu.Unlock()
 		} else if v, ok := l.refused.recall(p, now); ok {
 			l.calls++
 			l.mu.Unlock()
 			a.err, a.over = e.refusal(v), true
-		} else {
-			w := l.enqueueLocked(ctx, p, via, now)
+		} else if p.base != e.policy.Load() {
+			l.restLocked(now)
 			l.mu.Unlock()
-			if l.await(w, a); errors.Is(a.err, errReplan) {
-				p = p.replan()
-				a.err = p.err
-			}
+			a.err = errReplan
+		} else {
+			w := l.enqueueLocked(ctx, p, via, a.first, now)
+			l.mu.Unlock()
+			a.first = w
+			l.await(w, a)
+		}
+		if a.err == errReplan { //nolint:errorlint // it is never wrapped
+			p = p.replan()
+			a.err, a.over = p.err, errors.Is(p.err, ErrCostTooHigh)
 		}
 	}
 }

@@ -79,10 +79,15 @@ func (l *lane) startLocked(ctx context.Context, p *plan, via door, now, storeNow
 	l.held.Add(p.cost)
 	l.holding++
 	l.usedAt = now
-	if !c.sending {
+	return c
+}
+
+// beginLocked starts c's MaxLag, as nothing more stands between c and its caller.
+// A Transport's starts when the request is written.
+func (l *lane) beginLocked(c *call, now micros) {
+	if !c.sending && c.held&ratePart != 0 {
 		l.lagLocked(c, lagFromAdmission, now)
 	}
-	return c
 }
 
 // lagLocked starts c's MaxLag, at the end of which it is charged.

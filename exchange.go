@@ -308,7 +308,7 @@ func (l *lane) grantLocked(x *exchange, r *store.Reply, w *waiter, now micros) {
 	if w.plan.status != nil {
 		*w.plan.status = l.engine.status(l.policy, r, store.Verdict{})
 	}
-	w.askedAt = x.at
+	w.trustedUntil = x.at + l.engine.trustedFor()
 	l.finishLocked(w, c, nil, false)
 }
 
@@ -338,7 +338,7 @@ func (l *lane) restOfLineLocked(x *exchange, r *store.Reply, head *waiter, last 
 		if v, ok := last.recall(w.plan, now); ok && (fresh || w.arrived < x.at) {
 			l.finishLocked(w, nil, e.refusal(v), true)
 		} else if !needed && l.spare.covers(w.plan, now) {
-			w.askedAt = x.at
+			w.trustedUntil = x.at + e.trustedFor()
 			l.calls--
 			l.finishLocked(w, l.startFromSpareLocked(w.ctx, w.plan, w.via, now), nil, false)
 		} else if !w.bumped.Load() && (!w.judged || !behind) && !(w.rechecked && r.Recalled) {

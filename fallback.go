@@ -115,6 +115,6 @@ func (l *lane) grantOfflineLocked(w *waiter, now micros) {
 			l.chargeLocked(c, ratePart|learnedPart, now)
 		}
 	}
-	w.askedAt, l.main.behind = now, true
+	w.trustedUntil, l.main.behind = never, true
 	l.finishLocked(w, c, nil, false)
 }

@@ -187,7 +187,7 @@ func (l *lane) syncByLocked(at, now micros) {
 func (l *lane) reportLocked(now micros) {
 	l.main.behind = true
 	if l.spare.left == nil {
-		l.syncByLocked(now+l.policy.reportDelay(), now)
+		l.syncByLocked(now+l.policy.reportDelay, now)
 	}
 }
 

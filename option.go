@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"github.com/speedtrap/speedtrap/store"
 )
 
 // An Option describes one call. It can be given to the call, put in its context
@@ -24,7 +26,7 @@ const (
 	optMaxWait
 	optPriority
 	optHeadroom
-	optArrived
+	optUse
 )
 
 // Cost makes the call count as n calls. The default is 1.
@@ -55,7 +57,7 @@ func Headroom(fraction float64) Option { return Option{kind: optHeadroom, f: fra
 
 // Arrived charges the call at admission, as suits a request that your own
 // server has received.
-func Arrived() Option { return Option{kind: optArrived} }
+func Arrived() Option { return Option{kind: optUse, n: int64(store.Arrived)} }
 
 type optionsKey struct{}
 

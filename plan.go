@@ -117,7 +117,7 @@ func (p *plan) apply(cfg *Config, layers []layer) error {
 			return err
 		}
 	}
-	if cfg.Mode == LetOffWithAWarning {
+	if cfg.Mode == LetOffWithAWarning && p.use != store.Look {
 		p.maxWait = 0
 	}
 	return p.check()
@@ -146,7 +146,7 @@ func (p *plan) check() error {
 // fits returns an error if cost could not be admitted even with nothing in use.
 func (p *policy) fits(cost store.Amounts, headroom float64) error {
 	for i, l := range p.limits {
-		if most := int64(l.max) - ledger.Reserve(int64(l.max), headroom); l.kind != store.Quota && cost[i] > most {
+		if most := ledger.Most(p.rules[i], headroom); l.kind != store.Quota && cost[i] > most {
 			return fmt.Errorf("%w: it is %d, and %v can give the call at most %d", ErrCostTooHigh, cost[i], l, most)
 		}
 	}
@@ -191,8 +191,8 @@ func (p *plan) applyLayer(l layer) (err error) {
 			if p.headroom = o.f; !(o.f >= 0 && o.f < 1) {
 				err = fmt.Errorf("speedtrap: Headroom(%g) is not at least 0 and below 1", o.f)
 			}
-		case optArrived:
-			p.use = store.Arrived
+		case optUse:
+			p.use = store.Use(o.n)
 		default:
 			err = errors.New("speedtrap: an option must come from a constructor such as Cost")
 		}

@@ -41,6 +41,9 @@ type policy struct {
 
 	shortest, longest micros    // that a charge counts; never and 0 if time plays no part
 	lags              [2]micros // by lagKind
+	// reportDelay is how long a charge may wait for another request to ride on. It
+	// is back-dated, so nothing is lost unless it would have aged out meanwhile.
+	reportDelay micros
 }
 
 // newPolicy's error continues a sentence that begins with the name of the list.
@@ -58,13 +61,17 @@ func newPolicy(limits []Limit, cfg *Config) (*policy, error) {
 			return nil, fmt.Errorf("[%d] is %v, which has the same kind, unit and window as %v; keep one", i, l, limits[twin])
 		}
 	}
-	p := &policy{limits: slices.Clone(limits), shortest: never}
+	p := &policy{limits: slices.Clone(limits), shortest: never, reportDelay: 50 * millisecond}
 	for _, l := range limits {
 		p.add(l.rule())
 		p.slots, p.quota = p.slots || l.kind == store.Concurrency, p.quota || l.kind == store.Quota
 		p.pooled, p.aligned = p.pooled || l.shared, p.aligned || l.aligned
 		if memory := l.memory(); memory > 0 {
 			p.shortest, p.longest = min(p.shortest, memory), max(p.longest, memory)
+			p.reportDelay = min(p.reportDelay, memory/8)
+		}
+		if l.kind == store.Bucket {
+			p.reportDelay = min(p.reportDelay, l.memory()/micros(l.max)/2) // half a token
 		}
 	}
 	if !cfg.NoLearning {
@@ -150,6 +157,13 @@ func (p *policy) rulesNow() []store.Limit {
 
 func (p *policy) zeros() store.Amounts { return make(store.Amounts, len(p.rules)) }
 
-// reportDelay is how long a charge may wait for another request to ride on. It
-// is back-dated, so nothing is lost unless it would have aged out meanwhile.
-func (p *policy) reportDelay() micros { return min(50*millisecond, p.shortest/8) }
+// only returns those parts of cost.
+func (p *policy) only(parts part, cost store.Amounts) store.Amounts {
+	kept := p.zeros()
+	for i, part := range p.parts {
+		if part&parts != 0 {
+			kept[i] = cost[i]
+		}
+	}
+	return kept
+}

@@ -18,6 +18,7 @@ type waiter struct {
 	via     door
 	order   int64 // of arrival in this process
 	arrived micros
+	joined  micros        // this line; later than arrived if it had to ask again
 	giveUp  micros        // when it stops queueing; 0 if it does not queue
 	signal  chan struct{} // something below has changed
 	bumped  atomic.Bool   // from a full queue
@@ -31,11 +32,12 @@ type waiter struct {
 	verdictAt micros
 	cause     error // of the store's failure, if that is why it waits
 
-	done    bool // it has left the line, with call or err
-	call    *call
-	askedAt micros // when the request that granted it was made
-	err     error
-	over    bool // as in admission
+	done bool // it has left the line, with call or err
+	call *call
+	// trustedUntil is when its grant may have lapsed, if the process was frozen.
+	trustedUntil micros
+	err          error
+	over         bool // as in admission
 }
 
 func (w *waiter) wake() {
@@ -96,10 +98,12 @@ func (b *backlog) remove(w *waiter) {
 	b.line.remove(w)
 }
 
-func (l *lane) enqueueLocked(ctx context.Context, p *plan, via door, now micros) *waiter {
+func (l *lane) enqueueLocked(ctx context.Context, p *plan, via door, first *waiter, now micros) *waiter {
 	e := l.engine
-	w := &waiter{ctx: ctx, plan: p, via: via, order: e.serial.Add(1), arrived: now, signal: make(chan struct{}, 1)}
-	if p.maxWait > 0 {
+	w := &waiter{ctx: ctx, plan: p, via: via, order: e.serial.Add(1), arrived: now, joined: now, signal: make(chan struct{}, 1)}
+	if first != nil {
+		w.order, w.arrived, w.giveUp = first.order, first.arrived, first.giveUp
+	} else if p.maxWait > 0 {
 		w.giveUp = min(never, now+p.maxWait)
 		// Give up a little before the deadline: after it, http.Client and most
 		// SDKs replace the typed error with their own.
@@ -194,36 +198,47 @@ func (l *lane) leaveLocked(w *waiter, err error, over bool, now micros) {
 // If it leaves a without one, the call has to ask again.
 func (l *lane) await(w *waiter, a *admission) {
 	e := l.engine
-	var queuedAt micros
-	handedOver := false
 	defer func() {
-		if !handedOver { // a hook panicked
+		if a.call == nil && a.err == nil { // a hook panicked, or the grant came too late
 			l.abandon(w)
 		}
-		if queuedAt > 0 {
-			a.waited += e.now() - w.arrived
-			e.queueChanged(w, -1)
-		}
 	}()
+	l.wait(w, a)
+	switch {
+	case w.err != nil:
+		a.err, a.over = w.err, w.over
+	case w.ctx.Err() == nil && e.now() <= w.trustedUntil:
+		a.call = w.call
+	}
+}
+
+// wait returns once w is done. It runs the hooks for a call that has to queue,
+// even if its turn comes before it has woken.
+func (l *lane) wait(w *waiter, a *admission) {
+	e := l.engine
 	var alarm *time.Timer
 	var rang <-chan time.Time
-	for {
+	for counted := false; ; {
 		l.mu.Lock()
 		now := e.now()
 		wakeAt := l.checkLocked(w, now)
-		done, judged, queued := w.done, w.judged && w.giveUp > 0, w.waitingForLocked(e, now, a.announced)
+		done, queued, v := w.done, w.judged && w.giveUp > 0 && w.err == nil, w.verdict
 		l.mu.Unlock()
-		if done {
-			break
-		}
-		if judged && queuedAt == 0 {
-			queuedAt = now
+		if queued && !counted {
+			counted = true
 			e.queueChanged(w, 1)
+			defer func() {
+				a.waited += e.now() - w.joined
+				e.queueChanged(w, -1)
+			}()
 		}
-		if queued != nil && w.via != viaReady {
+		if queued && !a.announced && w.via != viaReady && v.Outcome != store.Granted && v.Outcome != store.Learning {
 			a.announced = true
-			e.exceeded(w.ctx, w.plan, Queue, queued)
+			e.exceeded(w.ctx, w.plan, Queue, e.refusal(v))
 			continue
+		}
+		if done {
+			return
 		}
 		if wakeAt != never && alarm == nil {
 			alarm = time.NewTimer((wakeAt - now).Duration())
@@ -238,22 +253,6 @@ func (l *lane) await(w *waiter, a *admission) {
 		case <-w.ctx.Done():
 		}
 	}
-	// A call that had to wait is announced even if its turn came before it woke.
-	if w.err == nil && w.judged && w.giveUp > 0 && w.via != viaReady {
-		if queued := w.waitingForLocked(e, w.verdictAt, a.announced); queued != nil {
-			a.announced = true
-			e.exceeded(w.ctx, w.plan, Queue, queued)
-		}
-	}
-	switch {
-	case w.err != nil:
-		a.err, a.over = w.err, w.over
-	case w.ctx.Err() != nil || e.now() > w.askedAt+e.trustedFor():
-		return // cancelled, or frozen until its hold may have lapsed
-	default:
-		a.call = w.call
-	}
-	handedOver = true
 }
 
 func (e *engine) queueChanged(w *waiter, by int) {
@@ -267,21 +266,10 @@ func (l *lane) abandon(w *waiter) {
 	l.locked(func(l *lane, now micros) {
 		if !w.done {
 			l.leaveLocked(w, context.Canceled, false, now)
-		} else if w.call != nil {
+		} else if w.call != nil && w.call.lane != nil {
 			l.withdrawLocked(w.call)
 		}
 	})
-}
-
-// waitingForLocked returns what Reject would have said to a queued waiter, if
-// that is still to be announced.
-func (w *waiter) waitingForLocked(e *engine, now micros, announced bool) error {
-	v := w.verdict
-	if announced || !w.judged || w.giveUp == 0 || v.Outcome == store.Granted || v.Outcome == store.Learning {
-		return nil
-	}
-	v.Wait -= now - w.verdictAt
-	return e.refusal(v)
 }
 
 // checkLocked ends w if its time or its place is gone. Otherwise it returns when
@@ -290,9 +278,9 @@ func (l *lane) checkLocked(w *waiter, now micros) (wakeAt micros) {
 	e := l.engine
 	switch {
 	case !w.judged:
-		wakeAt = max(w.giveUp, w.arrived+e.timeout)
+		wakeAt = max(w.giveUp, w.joined+e.timeout)
 	case w.giveUp == 0:
-		wakeAt = w.arrived + e.lease + e.timeout // for the API's first answer
+		wakeAt = w.joined + e.lease + e.timeout // for the API's first answer
 	default:
 		wakeAt = w.giveUp
 	}
@@ -302,12 +290,12 @@ func (l *lane) checkLocked(w *waiter, now micros) (wakeAt micros) {
 		l.leaveLocked(w, w.ctx.Err(), false, now)
 	case w.bumped.Load():
 		l.leaveLocked(w, e.speeding(ReasonQueueFull, max(w.verdict.Wait, l.lastWait, millisecond)), true, now)
-	case now >= w.arrived+e.timeout && !w.judged && e.WhenStoreDown.open && !w.listed:
+	case now >= w.joined+e.timeout && !w.judged && e.WhenStoreDown.open && !w.listed:
 		l.grantOfflineLocked(w, now)
 		l.line.remove(w)
 	case now < wakeAt:
 		if !w.judged && e.WhenStoreDown.open && !w.listed {
-			return w.arrived + e.timeout
+			return w.joined + e.timeout
 		}
 	case w.cause != nil || !w.judged:
 		l.leaveLocked(w, unavailable(cmp.Or(w.cause, errStoreTimeout)), false, now)

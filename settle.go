@@ -60,26 +60,40 @@ func (c *call) settle(unit string, actual int64) (*flush, error) {
 // recostLocked changes what c holds, or corrects what it was charged. It
 // returns the increases.
 func (l *lane) recostLocked(c *call, cost store.Amounts) (more store.Amounts) {
-	more = l.policy.zeros()
-	fix := store.Correction{From: l.policy.zeros(), To: l.policy.zeros()}
-	for i, part := range l.policy.parts {
-		more[i] = max(0, cost[i]-c.cost[i])
+	p, now := l.policy, l.engine.now()
+	more, unspent := p.zeros(), p.zeros()
+	// A refund is dated by the charge, but for a quota by the admission that paid
+	// for it, as a balance that was set since owes nothing.
+	charged := store.Correction{From: p.zeros(), To: p.zeros()}
+	paid := store.Correction{From: p.zeros(), To: p.zeros(), At: c.admittedAt}
+	for i, part := range p.parts {
+		from, to, held := c.cost[i], cost[i], c.held&part != 0
+		more[i] = max(0, to-from)
+		if held {
+			l.held[i] += to - from
+		}
 		switch {
-		case c.held&part != 0:
-			l.held[i] += cost[i] - c.cost[i]
-		case part == ratePart:
-			fix.From[i], fix.To[i] = c.cost[i], cost[i]
+		case p.rules[i].Kind == store.Quota && (to < from || !held):
+			if paid.From[i], paid.To[i] = from, to; held {
+				unspent[i] = from - to // charged, so that it is not also released
+			}
+		case part == ratePart && !held:
+			charged.From[i], charged.To[i] = from, to
 		}
 	}
-	c.cost, l.main.behind, l.usedAt = cost, true, l.engine.now()
-	if !slices.Equal(fix.From, fix.To) {
+	c.cost, l.main.behind, l.usedAt = cost, true, now
+	if !slices.Equal(paid.From, paid.To) {
+		l.main.charge(l, unspent, ratePart, now)
+		l.main.correct(paid)
+	}
+	if !slices.Equal(charged.From, charged.To) {
 		if l.local != nil {
-			l.local.correct(fix) // with no time, so it gives nothing back
+			l.local.correct(charged) // with no time, so it gives nothing back
 		}
 		if c.admittedAt > 0 {
-			fix.At = c.admittedAt + c.at - c.admitted
+			charged.At = c.admittedAt + c.at - c.admitted
 		}
-		l.main.correct(fix)
+		l.main.correct(charged)
 	}
 	return more
 }

@@ -123,12 +123,11 @@ func (e *engine) status(p *policy, r *store.Reply, v store.Verdict) Status {
 // trap's mode, within the context and any MaxWait.
 func (t *Trap) Ready(ctx context.Context, opts ...Option) error {
 	e := t.engine
-	wait := MaxWait(e.patience(never).Duration())
-	p := t.newPlan(layer{options: []Option{wait}}, layer{optionsFrom(ctx), true}, layer{options: opts})
+	wait, look := MaxWait(e.patience(never).Duration()), Option{kind: optUse, n: int64(store.Look)}
+	p := t.newPlan(layer{options: []Option{wait}}, layer{optionsFrom(ctx), true}, layer{options: append(slices.Clip(opts), look)})
 	if p.err != nil {
 		return p.err
 	}
-	p.use = store.Look
 	var a admission
 	e.seek(ctx, p, viaReady, &a)
 	return a.err

@@ -40,12 +40,7 @@ func (e *engine) startTrip(ctx context.Context, p *plan, retry bool) (*trip, err
 	if shared != nil && p.policy.slots {
 		// Calls that wait for the slot must not hold up the call that has it.
 		p = p.clone()
-		p.priority, p.cost = maxPriority+1, p.policy.zeros()
-		for i, part := range p.policy.parts {
-			if part != slotPart {
-				p.cost[i] = run.plan.cost[i]
-			}
-		}
+		p.priority, p.cost = maxPriority+1, p.policy.only(ratePart|learnedPart, p.cost)
 	}
 	if retry && p.maxWait == 0 {
 		p = p.clone()
@@ -130,11 +125,7 @@ func (t *trip) getConn(string) {
 }
 
 func (l *lane) holdAgainLocked(c *call) {
-	for i, part := range l.policy.parts {
-		if part == ratePart {
-			l.held[i] += c.cost[i]
-		}
-	}
+	l.held.Add(l.policy.only(ratePart, c.cost))
 	c.held |= ratePart
 	l.syncLocked()
 }
@@ -167,6 +158,7 @@ func (t *trip) failed() {
 		t.finished = true
 		now := t.engine.now()
 		if t.dialed && !t.connected {
+			l.recostLocked(t.call, l.policy.only(slotPart, t.cost))
 			l.releaseLocked(t.call, ratePart|learnedPart)
 			l.syncLocked()
 		} else {

@@ -54,15 +54,16 @@ func (c *counter) capped() bool {
 	return c.limit.Kind != store.Quota && c.limit.Kind != store.Learned
 }
 
-// most is the limit less the headroom.
-func (c *counter) most(headroom float64) int64 {
-	return c.limit.Max - Reserve(c.limit.Max, headroom)
-}
+func (c *counter) most(headroom float64) int64 { return Most(c.limit, headroom) }
 
-// Reserve is the part of a limit of most that headroom keeps free.
-func Reserve(most int64, headroom float64) int64 {
+// Most is how much of l a call may fill if it is to leave headroom. An interval
+// has no parts to leave.
+func Most(l store.Limit, headroom float64) int64 {
+	if l.Kind == store.Interval {
+		return l.Max
+	}
 	// The allowance keeps 0.07 × 100 from rounding up to 8.
-	return int64(math.Ceil(float64(float64(most)*headroom) - 1e-9))
+	return l.Max - int64(math.Ceil(float64(float64(l.Max)*headroom)-1e-9))
 }
 
 func (c *counter) usage() store.Usage {

@@ -56,8 +56,9 @@ func (c *counter) ends(t micros) micros {
 // boundary is the first instant after t at which an aligned window starts.
 func boundary(l store.Limit, t micros) micros {
 	next := func(t, offset micros) micros { return t - (t+offset)%l.Window + l.Window }
-	if b := next(t, l.Zone.Before); b < l.Zone.Change {
-		return b
+	// If the clocks jump past a boundary, the window starts at the jump.
+	if b := next(t, l.Zone.Before); t < l.Zone.Change && b < l.Zone.Change+max(0, l.Zone.After-l.Zone.Before) {
+		return min(b, l.Zone.Change)
 	}
 	return next(max(t, l.Zone.Change-1), l.Zone.After)
 }

@@ -39,7 +39,7 @@ end
 
 local function capped(c) return c.kind ~= QUOTA and c.kind ~= LEARNED end
 
-local function mostOf(c, headroom) return c.max - ceil(c.max * headroom - 1e-9) end
+local function mostOf(c, headroom) return c.kind == INTERVAL and c.max or c.max - ceil(c.max * headroom - 1e-9) end
 
 local function quotaLeft(q) return q and max(0, q.balance) or -FOREVER end
 

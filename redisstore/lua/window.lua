@@ -1,6 +1,6 @@
 -- Usage that ends at known times. Mirrors ledger/window.go.
 
-local SLIDING, FIXED, ALIGNED, REFILL, BUCKET, CONCURRENCY, QUOTA, LEARNED = 1, 3, 4, 5, 6, 7, 8, 9
+local SLIDING, INTERVAL, FIXED, ALIGNED, REFILL, BUCKET, CONCURRENCY, QUOTA, LEARNED = 1, 2, 3, 4, 5, 6, 7, 8, 9
 local LONGEST_WAIT = FOREVER / 2
 local EXACT_ENTRIES, TIME_SLICES = 128, 256
 
@@ -31,7 +31,7 @@ local function periodic(c) return c.kind == FIXED or c.kind == REFILL end
 local function boundary(c, t)
   local window = c.window
   local b = t - math.fmod(t + c.offset, window) + window
-  if b < c.change then return b end
+  if t < c.change and b < c.change + max(0, c.nextOffset - c.offset) then return min(b, c.change) end
   t = max(t, c.change - 1)
   return t - math.fmod(t + c.nextOffset, window) + window
 end
