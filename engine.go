@@ -5,12 +5,12 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"maps"
 	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/speedtrap/speedtrap/internal/shrinking"
 	"github.com/speedtrap/speedtrap/store"
 )
 
@@ -32,10 +32,9 @@ type engine struct {
 	end       context.CancelFunc
 	stopWatch func()
 
-	mu      sync.RWMutex // guards the next three
-	lanes   map[laneID]*lane
-	holders map[string]*lane
-	peak    int // of len(lanes) since the maps were made
+	mu      sync.RWMutex // guards the next two
+	lanes   shrinking.Map[laneID, *lane]
+	holders shrinking.Map[string, *lane]
 
 	serial  atomic.Int64 // numbers lanes and waiters
 	backlog backlog
@@ -51,7 +50,6 @@ func newEngine(cfg Config) (*engine, error) {
 	e := &engine{
 		Config: cfg, lease: store.Span(cfg.Lease), timeout: store.Span(cfg.StoreTimeout),
 		started: time.Now(), instance: rand.Text()[:16],
-		lanes: map[laneID]*lane{}, holders: map[string]*lane{},
 	}
 	p, err := newPolicy(cfg.Limits, &e.Config)
 	if err != nil {
@@ -111,7 +109,7 @@ func (e *engine) lockLane(p *plan) *lane {
 func (e *engine) find(id laneID) *lane {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
-	return e.lanes[id]
+	return e.lanes.Get(id)
 }
 
 func (e *engine) lane(id laneID, p *policy) *lane {
@@ -121,23 +119,19 @@ func (e *engine) lane(id laneID, p *policy) *lane {
 	l := newLane(e, id, p, e.instance+strconv.FormatInt(e.serial.Add(1), 10))
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if first := e.lanes[id]; first != nil {
+	if first := e.lanes.Get(id); first != nil {
 		return first
 	}
-	e.lanes[id], e.holders[l.holder] = l, l
-	e.peak = max(e.peak, len(e.lanes))
+	e.lanes.Set(id, l)
+	e.holders.Set(l.holder, l)
 	return l
 }
 
 func (e *engine) forget(l *lane) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	delete(e.lanes, l.id)
-	delete(e.holders, l.holder)
-	if e.peak > 1024 && len(e.lanes) < e.peak/4 {
-		// A map keeps the memory of its largest size.
-		e.lanes, e.holders, e.peak = maps.Collect(maps.All(e.lanes)), maps.Collect(maps.All(e.holders)), len(e.lanes)
-	}
+	e.lanes.Delete(l.id)
+	e.holders.Delete(l.holder)
 }
 
 // eachLane calls f, under the lane's lock, for the lanes of path and below.
@@ -145,7 +139,7 @@ func (e *engine) eachLane(path string, f func(l *lane, now micros)) {
 	key := store.Key{Trap: e.Name, Path: path}
 	var lanes []*lane
 	e.mu.RLock()
-	for _, l := range e.holders {
+	for _, l := range e.holders.All() {
 		if key.Covers(l.key) {
 			lanes = append(lanes, l)
 		}
@@ -162,7 +156,7 @@ func (e *engine) notify(ev store.Event) {
 	case store.Turn:
 		for _, id := range ev.Holders {
 			e.mu.RLock()
-			l := e.holders[id]
+			l := e.holders.Get(id)
 			e.mu.RUnlock()
 			if l != nil {
 				l.locked(func(l *lane, _ micros) { l.syncLocked() })

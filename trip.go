@@ -81,6 +81,9 @@ func (c *call) join() (first bool, shared *call) {
 		l.unlagLocked(c)
 		return true, nil
 	}
+	if !c.sending {
+		l.probe.endedLocked(l, c, false) // the round trip can be the probe instead
+	}
 	return false, c
 }
 

@@ -29,14 +29,14 @@ func (s *Store) Control(_ context.Context, key store.Key, order store.Control) e
 			s.evict(key)
 			return []store.Event{{Kind: store.Evicted, Path: key.Path}}
 		}
-		c := s.controls[key]
+		c := s.controls.Get(key)
 		if c == nil || c.expires <= now {
 			c = &control{}
 		}
 		// Stamps tell the order of controls given in the same microsecond.
 		s.stamp = max(now, s.stamp+1)
 		c.apply(order, now, s.stamp)
-		keep(s, s.controls, key, c, now)
+		keep(s, &s.controls, key, c, now)
 		if order.Op == store.Drain || order.Op == store.Start || order.Op == store.Reset {
 			s.pin(key, now)
 		}
@@ -119,12 +119,12 @@ func (g *gate) add(c *control, path string) {
 // gates returns the gate of key, and that of its parent.
 func (s *Store) gates(key store.Key, now micros) (own, parent gate) {
 	own.frozenAt = store.Forever
-	if len(s.controls) == 0 {
+	if s.controls.Len() == 0 {
 		return own, own
 	}
 	for _, k := range key.Lineage() {
 		parent = own
-		if c := s.controls[k]; c != nil && now < c.expires {
+		if c := s.controls.Get(k); c != nil && now < c.expires {
 			own.add(c, k.Path)
 		}
 	}

@@ -100,7 +100,7 @@ func (x *exchange) open() {
 }
 
 func (x *exchange) visit(id scopeID, g gate) *visit {
-	s := x.store.scopes[id]
+	s := x.store.scopes.Get(id)
 	if s == nil || s.expires <= x.now && !s.pinned {
 		s = newScope(x.now)
 	}
@@ -143,7 +143,7 @@ func (x *exchange) prepare(v *visit) {
 		}
 		c.limit = l
 		if l.Kind == store.Quota {
-			c.quota = x.store.quotas[quotaID{v.key, id}]
+			c.quota = x.store.quotas.Get(quotaID{v.key, id})
 		}
 		x.counters[i] = c
 	}
@@ -213,7 +213,7 @@ func (x *exchange) save(v *visit) {
 		}
 	}
 	v.pinned = v.gate.frozenAt != store.Forever
-	keep(x.store, x.store.scopes, v.scopeID, v.scope, x.now)
+	keep(x.store, &x.store.scopes, v.scopeID, v.scope, x.now)
 	if woken := v.wake(x); len(woken) > 0 {
 		x.events = append(x.events, store.Event{Kind: store.Turn, Holders: woken})
 	}

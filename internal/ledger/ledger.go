@@ -8,11 +8,11 @@ package ledger
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/speedtrap/speedtrap/internal/shrinking"
 	"github.com/speedtrap/speedtrap/store"
 )
 
@@ -33,10 +33,10 @@ type Store struct {
 	spentAt micros
 
 	mu        sync.Mutex // guards the rest
-	scopes    map[scopeID]*scope
-	controls  map[store.Key]*control
-	quotas    map[quotaID]*quota
-	elections map[election]*term
+	scopes    shrinking.Map[scopeID, *scope]
+	controls  shrinking.Map[store.Key, *control]
+	quotas    shrinking.Map[quotaID, *quota]
+	elections shrinking.Map[election, *term]
 	stamp     micros // of the latest control
 	watchers  map[string][]*func(store.Event)
 }
@@ -50,14 +50,7 @@ type term struct{ lifetime }
 
 // New returns an empty Store.
 func New(o Options) *Store {
-	s := &Store{
-		clock:     o.Clock,
-		scopes:    map[scopeID]*scope{},
-		controls:  map[store.Key]*control{},
-		quotas:    map[quotaID]*quota{},
-		elections: map[election]*term{},
-		watchers:  map[string][]*func(store.Event){},
-	}
+	s := &Store{clock: o.Clock, watchers: map[string][]*func(store.Event){}}
 	if s.clock == nil {
 		start := time.Now() // its monotonic reading keeps the clock from stepping
 		s.clock = func() micros { return micros(start.UnixMicro() + time.Since(start).Microseconds()) }
@@ -84,10 +77,10 @@ func (s *Store) Elect(_ context.Context, trap string, p store.Probe, lease micro
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now, id := s.clock(), election{trap, p}
-	if t := s.elections[id]; t != nil && now < t.expires {
+	if t := s.elections.Get(id); t != nil && now < t.expires {
 		return false, nil
 	}
-	keep(s, s.elections, id, &term{lifetime{expires: now + lease}}, now)
+	keep(s, &s.elections, id, &term{lifetime{expires: now + lease}}, now)
 	return true, nil
 }
 
@@ -112,7 +105,7 @@ func (s *Store) Watch(trap string, notify func(store.Event)) (stop func()) {
 func (s *Store) Len() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return len(s.scopes) + len(s.controls) + len(s.quotas) + len(s.elections)
+	return s.scopes.Len() + s.controls.Len() + s.quotas.Len() + s.elections.Len()
 }
 
 // update runs change under the lock, and delivers its events outside it.
@@ -129,18 +122,26 @@ func (s *Store) update(trap string, change func(now micros) []store.Event) {
 }
 
 func (s *Store) evict(key store.Key) {
-	maps.DeleteFunc(s.scopes, func(id scopeID, _ *scope) bool { return key.Covers(id.key) })
-	maps.DeleteFunc(s.controls, func(k store.Key, _ *control) bool { return key.Covers(k) })
-	maps.DeleteFunc(s.quotas, func(id quotaID, _ *quota) bool { return key.Covers(id.key) })
+	deleteIf(&s.scopes, func(id scopeID) bool { return key.Covers(id.key) })
+	deleteIf(&s.controls, key.Covers)
+	deleteIf(&s.quotas, func(id quotaID) bool { return key.Covers(id.key) })
+}
+
+func deleteIf[K comparable, V any](m *shrinking.Map[K, V], doomed func(K) bool) {
+	for k := range m.All() {
+		if doomed(k) {
+			m.Delete(k)
+		}
+	}
 }
 
 // pin keeps the scopes under key for as long as they are draining.
 func (s *Store) pin(key store.Key, now micros) {
-	for id, sc := range s.scopes {
+	for id, sc := range s.scopes.All() {
 		if key.Covers(id.key) && (sc.pinned || now < sc.expires) {
 			g, _ := s.gates(id.key, now)
 			sc.pinned = g.frozenAt != store.Forever
-			keep(s, s.scopes, id, sc, now)
+			keep(s, &s.scopes, id, sc, now)
 		}
 	}
 }
@@ -160,8 +161,8 @@ type mortal interface {
 }
 
 // keep puts v in m until it expires. The expiry may be put off at any time.
-func keep[K comparable, V mortal](s *Store, m map[K]V, k K, v V, now micros) {
-	m[k] = v
+func keep[K comparable, V mortal](s *Store, m *shrinking.Map[K, V], k K, v V, now micros) {
+	m.Set(k, v)
 	l := v.life()
 	if l.timer != nil || l.pinned || l.expires == store.Forever {
 		return
@@ -171,11 +172,11 @@ func keep[K comparable, V mortal](s *Store, m map[K]V, k K, v V, now micros) {
 		defer s.mu.Unlock()
 		l.timer = nil
 		switch now := s.clock(); {
-		case m[k] != v || l.pinned:
+		case m.Get(k) != v || l.pinned:
 		case now < l.expires:
 			keep(s, m, k, v, now)
 		default:
-			delete(m, k)
+			m.Delete(k)
 		}
 	})
 }

@@ -27,9 +27,9 @@ func (s *Store) SetQuotas(_ context.Context, balances []store.Balance) error {
 		}
 		s.update(b.Key.Trap, func(now micros) []store.Event {
 			if b.Amount == store.NoQuota {
-				delete(s.quotas, id)
+				s.quotas.Delete(id)
 			} else {
-				s.quotas[id] = &quota{balance: b.Amount, setAt: now}
+				s.quotas.Set(id, &quota{balance: b.Amount, setAt: now})
 			}
 			return nil
 		})
