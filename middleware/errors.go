@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net/http"
 	"strconv"
-	"time"
 
 	"github.com/speedtrap/speedtrap"
 )
@@ -76,6 +75,3 @@ func WriteError(w http.ResponseWriter, _ *http.Request, err error) {
 	w.WriteHeader(r.status)
 	_ = json.NewEncoder(w).Encode(r) // it fails only if the client has gone
 }
-
-// seconds rounds up, so that a client never comes back early.
-func seconds(d time.Duration) int64 { return int64((d + time.Second - 1) / time.Second) }

@@ -1,2 +1,121 @@
 // Package middleware guards a net/http server with a trap.
+//
+// A request is charged as it arrives, so a slow handler costs no capacity. The
+// one decision that admits it also gives its RateLimit headers, which a
+// [speedtrap.Transport] follows without being told the limits.
 package middleware
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"slices"
+
+	"github.com/speedtrap/speedtrap"
+)
+
+// Config describes a [Guard]. It needs Trap, Anonymous or both. Neither may have
+// a [speedtrap.Concurrency] limit, as the guard does not follow a request to its end.
+type Config struct {
+	// Trap admits the requests that have a token, each token as its own key. With
+	// a [speedtrap.Quota] limit, only tokens that were given a quota get in;
+	// without one, any made-up token does, so authenticate first.
+	//
+	// If it is nil, tokens are ignored and every request is anonymous.
+	Trap *speedtrap.Trap
+
+	// Token returns a request's token, or "" if it has none. Nil reads the
+	// X-API-Key header.
+	Token speedtrap.KeyFunc
+
+	// Anonymous admits the requests that have no token, keyed by client address,
+	// or for IPv6 by its /64. It has a name of its own, so that an address never
+	// shares a count with a token, and should have no Quota limit.
+	//
+	// If it is nil, such requests get [ErrNoToken].
+	Anonymous *speedtrap.Trap
+
+	// TrustedProxies are the peers whose X-Forwarded-For header is believed.
+	TrustedProxies []netip.Prefix
+
+	// OnError answers a request that is not admitted. Nil means [WriteError].
+	OnError func(http.ResponseWriter, *http.Request, error)
+}
+
+// A Guard admits requests through traps. It is safe for concurrent use.
+type Guard struct{ cfg Config }
+
+// New returns a guard, or an error that names the field of cfg that is wrong.
+// The traps remain the caller's to close.
+func New(cfg Config) (*Guard, error) {
+	switch {
+	case cfg.Trap == nil && cfg.Anonymous == nil:
+		return nil, errors.New("middleware: Config.Trap and Config.Anonymous are nil; want at least one")
+	case cfg.Trap != nil && cfg.Anonymous != nil && cfg.Trap.Name() == cfg.Anonymous.Name():
+		return nil, fmt.Errorf("middleware: Config.Anonymous is named %q, as Config.Trap is; want a trap of another name", cfg.Trap.Name())
+	}
+	for i, p := range cfg.TrustedProxies {
+		if !p.IsValid() || p.Addr().Is4In6() {
+			return nil, fmt.Errorf("middleware: Config.TrustedProxies[%d] is %v; want a prefix such as 10.0.0.0/8", i, p)
+		}
+	}
+	cfg.TrustedProxies = slices.Clone(cfg.TrustedProxies)
+	if cfg.Token == nil {
+		cfg.Token = speedtrap.ByHeader("X-Api-Key")
+	}
+	if cfg.OnError == nil {
+		cfg.OnError = WriteError
+	}
+	return &Guard{cfg}, nil
+}
+
+// Wrap returns a handler that calls next for the requests that are admitted.
+// Wrap a whole mux, or only the routes that need it: they share each caller's
+// count, and opts, such as a [speedtrap.Cost], apply to this one.
+func (g *Guard) Wrap(next http.Handler, opts ...speedtrap.Option) http.Handler {
+	opts = slices.Concat(opts, []speedtrap.Option{speedtrap.Arrived()})
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if err := g.admit(w.Header(), r, opts); err != nil {
+			g.cfg.OnError(w, r, err)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+}
+
+func (g *Guard) admit(h http.Header, r *http.Request, opts []speedtrap.Option) error {
+	trap, err := g.trapFor(r)
+	if err != nil {
+		return err
+	}
+	status, err := trap.Take(r.Context(), opts...)
+	if !errors.Is(err, speedtrap.ErrNoQuota) { // a stranger learns nothing of shared limits
+		addBudgets(h, status.Limits)
+	}
+	return err
+}
+
+// maxToken is the longest key that a trap takes.
+const maxToken = 8 << 10
+
+// trapFor returns the view that counts the sender of r.
+func (g *Guard) trapFor(r *http.Request) (*speedtrap.Trap, error) {
+	var token string
+	if g.cfg.Trap != nil {
+		token = g.cfg.Token(r)
+	}
+	switch {
+	case len(token) > maxToken:
+		return nil, fmt.Errorf("%w: it is longer than %d bytes", ErrNoToken, maxToken)
+	case token != "":
+		return g.cfg.Trap.For(token), nil
+	case g.cfg.Anonymous == nil:
+		return nil, ErrNoToken
+	}
+	addr, err := clientAddr(r, g.cfg.TrustedProxies)
+	if err != nil {
+		return nil, err
+	}
+	return g.cfg.Anonymous.For(addrKey(addr)), nil
+}

@@ -1,0 +1,103 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"net/http"
+	"os"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/aws/aws-lambda-go/lambda"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/speedtrap/speedtrap"
+	"github.com/speedtrap/speedtrap/internal/redistest"
+	"github.com/speedtrap/speedtrap/memstore"
+	"github.com/speedtrap/speedtrap/redisstore"
+	"github.com/speedtrap/speedtrap/store"
+)
+
+func instance(t *testing.T, s store.Store) *speedtrap.Trap {
+	t.Helper()
+	trap, err := newTrap(s)
+	require.NoError(t, err)
+	t.Cleanup(func() { trap.Close() })
+	return trap
+}
+
+// invoke passes the event through the decoding that the Lambda runtime uses.
+func invoke(t *testing.T, trap *speedtrap.Trap, token string) (resp response) {
+	t.Helper()
+	event, err := os.ReadFile("testdata/event.json")
+	require.NoError(t, err)
+	out, err := lambda.NewHandler(guard(trap, hello)).Invoke(t.Context(), bytes.ReplaceAll(event, []byte("TOKEN"), []byte(token)))
+	require.NoError(t, err)
+	require.NoError(t, json.Unmarshal(out, &resp))
+	return resp
+}
+
+func TestInstancesShareTheLimit(t *testing.T) {
+	t.Parallel()
+	server := redistest.Start(t)
+	first := instance(t, redisstore.New(server.Client()))
+	require.NoError(t, first.SetQuotas(t.Context(), map[string]int{"paid": 100, "spent": 0}))
+
+	for range 5 {
+		assert.Equal(t, "hello", invoke(t, instance(t, redisstore.New(server.Client())), "paid").Body)
+	}
+	resp := invoke(t, first, "paid")
+	assert.Equal(t, http.StatusTooManyRequests, resp.StatusCode)
+	assert.Regexp(t, `^[1-6]\d$`, resp.Headers["Retry-After"])
+	assert.Equal(t, http.StatusTooManyRequests, invoke(t, first, "spent").StatusCode)
+	assert.Equal(t, http.StatusUnauthorized, invoke(t, first, "unknown").StatusCode)
+	assert.Equal(t, http.StatusUnauthorized, invoke(t, first, "").StatusCode)
+
+	server.Kill()
+	assert.Equal(t, http.StatusServiceUnavailable, invoke(t, first, "paid").StatusCode)
+}
+
+func TestRedisRunsNothingAfterTheHandlerReturns(t *testing.T) {
+	t.Parallel()
+	client := redistest.Start(t).Client()
+	trap := instance(t, redisstore.New(client))
+	require.NoError(t, trap.For("paid").SetQuota(t.Context(), 100))
+
+	require.Equal(t, http.StatusOK, invoke(t, trap, "paid").StatusCode)
+	before, _ := redistest.ScriptCalls(t.Context(), client)
+	time.Sleep(3 * time.Second) // a lease would have been renewed by now
+	after, _ := redistest.ScriptCalls(t.Context(), client)
+	assert.Equal(t, before, after)
+
+	status, err := instance(t, redisstore.New(client)).For("paid").Status(t.Context())
+	require.NoError(t, err)
+	assert.Equal(t, 1, status.Limits[0].Used)
+	assert.Zero(t, status.Limits[0].Held)
+}
+
+type countingStore struct {
+	store.Store
+	syncs atomic.Int64
+}
+
+func (s *countingStore) Sync(ctx context.Context, req *store.Request) (*store.Reply, error) {
+	s.syncs.Add(1)
+	return s.Store.Sync(ctx, req)
+}
+
+func TestNoTimerLeavesWorkForLater(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &countingStore{Store: memstore.New()}
+		trap := instance(t, s)
+		require.NoError(t, trap.For("paid").SetQuota(t.Context(), 100))
+
+		require.Equal(t, http.StatusOK, invoke(t, trap, "paid").StatusCode)
+		require.Equal(t, http.StatusUnauthorized, invoke(t, trap, "unknown").StatusCode)
+		time.Sleep(time.Hour)
+		assert.EqualValues(t, 2, s.syncs.Load())
+	})
+}
