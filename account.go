@@ -27,30 +27,29 @@ type account struct {
 	lost    bool // the store wants the lane's history
 }
 
-// A charge is cost that the API has counted, by at.
+// A charge is cost that the API has counted, between about from and at.
 type charge struct {
-	seq   int64
-	at    micros
-	until micros // later charges up to this instant are merged in
-	cost  store.Amounts
+	seq      int64
+	from, at micros
+	cost     store.Amounts
 }
 
 // charge notes parts of cost for the next request. Charges close in time are
 // merged at the later one, which loses less of a window the finer they are.
 func (a *account) charge(l *lane, cost store.Amounts, parts part, at micros) {
 	n := len(a.charges)
-	if n == 0 || a.charges[n-1].seq <= a.seq || at > a.charges[n-1].until {
-		grain := l.policy.shortest / 1000
-		if l.spare.left != nil || n >= maxCharges/4 {
-			grain = l.policy.shortest / 16
-		}
+	grain := l.policy.shortest / 1000
+	if l.spare.left != nil || n >= maxCharges/4 {
+		grain = l.policy.shortest / 8
+	}
+	if n == 0 || a.charges[n-1].seq <= a.seq || at > a.charges[n-1].from+grain {
 		if n == maxCharges {
 			oldest := &a.charges[1]
 			oldest.cost = slices.Clone(oldest.cost) // a request may be reading it
 			oldest.cost.Add(a.charges[0].cost)
 			a.charges = a.charges[1:]
 		}
-		a.charges = append(a.charges, charge{seq: a.seq + 1, until: at + grain, cost: l.policy.zeros()})
+		a.charges = append(a.charges, charge{seq: a.seq + 1, from: at, cost: l.policy.zeros()})
 	}
 	last := &a.charges[len(a.charges)-1]
 	last.at = max(last.at, at)
@@ -98,39 +97,14 @@ func (a *account) fill(req *store.Request, history []charge, now micros) {
 }
 
 // acknowledge drops what the last request carried, after passing it to keep.
-func (a *account) acknowledge(reply *store.Reply, now micros, keep func(seq int64, at micros, cost store.Amounts)) {
+func (a *account) acknowledge(reply *store.Reply, now micros, keep func(at micros, cost store.Amounts)) {
 	a.receipt, a.offset, a.lost = reply.Receipt, reply.Now-now, false
 	for len(a.charges) > 0 && a.charges[0].seq <= a.seq {
-		keep(a.seq, a.charges[0].at, a.charges[0].cost)
+		keep(a.charges[0].at, a.charges[0].cost)
 		a.charges = slices.Delete(a.charges, 0, 1)
 	}
 	for len(a.fixes) > 0 && a.fixes[0].Seq <= a.seq {
-		keep(a.seq, now, increase(a.fixes[0]))
+		keep(now, increase(a.fixes[0]))
 		a.fixes = a.fixes[1:]
-	}
-}
-
-// historySlices is about how many entries a lane's history has at most.
-const historySlices = 64
-
-// rememberLocked adds an acknowledged charge to the history, for the limits in
-// which it takes time to age out.
-func (l *lane) rememberLocked(seq int64, at micros, cost store.Amounts) {
-	longest := l.policy.longest
-	if longest == 0 {
-		return
-	}
-	for len(l.history) > 0 && l.history[0].at+longest < at {
-		l.history = l.history[1:]
-	}
-	if n := len(l.history); n == 0 || at > l.history[n-1].until {
-		l.history = append(l.history, charge{until: at + longest/historySlices, cost: l.policy.zeros()})
-	}
-	last := &l.history[len(l.history)-1]
-	last.seq, last.at = seq, max(last.at, at)
-	for i, r := range l.policy.rules {
-		if r.Window > 0 {
-			last.cost[i] += cost[i]
-		}
 	}
 }

@@ -71,7 +71,7 @@ func (t *Trap) control(ctx context.Context, c store.Control) error {
 	// The store's event may come after this process's next call.
 	changed := (*lane).changedLocked
 	if c.Op == store.Evict {
-		changed = (*lane).evictedLocked
+		changed = (*lane).doubtLocked
 	}
 	if c.Op == store.Evict || c.Op == store.Reset {
 		_ = e.flush(ctx, hashed.Path, changed)

@@ -164,8 +164,6 @@ func (e *engine) notify(ev store.Event) {
 		}
 	case store.Changed:
 		e.eachLane(ev.Path, (*lane).changedLocked)
-	case store.Evicted:
-		e.eachLane(ev.Path, (*lane).evictedLocked)
 	case store.Deaf:
 		e.listening.Store(false)
 		e.eachLane("", (*lane).changedLocked)
@@ -174,7 +172,7 @@ func (e *engine) notify(ev store.Event) {
 		if e.listening.Store(true); e.listened.Swap(true) {
 			e.eachLane("", (*lane).doubtLocked)
 		}
-	case store.Lost:
+	case store.Lost, store.Evicted:
 		e.eachLane(ev.Path, (*lane).doubtLocked)
 	}
 }

@@ -113,7 +113,7 @@ func (l *lane) requestLocked(a *account, flushing bool) *exchange {
 		Key: l.key, Holder: l.holder, Limits: l.policy.rulesNow(), Lease: e.lease, Lag: l.lag,
 		StartStopped: e.StartStopped, Held: slices.Clone(l.held), Probe: l.probe.round(now),
 	}
-	a.fill(&x.req, l.history, now)
+	a.fill(&x.req, l.history.entries, now)
 	x.news.fill(&x.req, now)
 	plain := l.askLocked(x)
 	wanted := l.spare.steady(l.calls, now) || x.busy
@@ -171,18 +171,18 @@ func (l *lane) replyLocked(x *exchange, r *store.Reply, now micros) {
 	e, a := l.engine, x.account
 	if a == &l.main {
 		if r.Cleared {
-			l.history = nil
+			l.history = history{}
 			l.eachEndedLocked(func(c *call) { l.releaseLocked(c, allParts) })
 			l.again = l.again || a.behind
 		}
-		a.acknowledge(r, now, l.rememberLocked)
+		a.acknowledge(r, now, func(at micros, cost store.Amounts) { l.history.add(l.policy, a.seq, at, cost) })
 		a.failing, l.stopped, l.probe.strikes = false, r.Stopped || r.Draining, r.Strikes
 		if len(l.news.orders) == 0 {
 			l.pausedUntil = now + r.Paused
 		}
 		e.halted.Store(l.stopped)
 	} else {
-		a.acknowledge(r, now, func(int64, micros, store.Amounts) {})
+		a.acknowledge(r, now, func(micros, store.Amounts) {})
 	}
 
 	head, lastRefused := l.verdictsLocked(x, r, now)
@@ -258,9 +258,9 @@ func (l *lane) verdictsLocked(x *exchange, r *store.Reply, now micros) (head *wa
 			l.listLocked(w)
 			head = cmp.Or(head, w)
 		case v.Outcome == store.Probing && l.probe.mayElect(r.Probe, now):
-		case r.Recalled && !w.rechecked:
-			w.rechecked = true
-			l.syncByLocked(now+recheckDelay, now)
+		case r.Recalled && (w.recheckAt == 0 || x.at < w.recheckAt):
+			w.recheckAt = cmp.Or(w.recheckAt, now+recheckDelay)
+			l.syncByLocked(w.recheckAt, now)
 		default:
 			left := l.news.left || w.judged
 			l.finishLocked(w, nil, e.refusal(v), true)
@@ -293,7 +293,7 @@ func (l *lane) grantLocked(x *exchange, r *store.Reply, w *waiter, now micros) {
 			behind := l.main.behind
 			l.releaseLocked(c, ratePart|learnedPart)
 			l.main.behind, c.at = behind, now
-			l.rememberLocked(x.req.Seq, now, c.cost)
+			l.history.add(p.policy, x.req.Seq, now, c.cost)
 		}
 		if x.req.Probe != 0 && x.req.Probe == r.Probe.Round {
 			l.probe.startedLocked(l, c, now)
@@ -341,7 +341,7 @@ func (l *lane) restOfLineLocked(x *exchange, r *store.Reply, head *waiter, last 
 			w.trustedUntil = x.at + e.trustedFor()
 			l.calls--
 			l.finishLocked(w, l.startFromSpareLocked(w.ctx, w.plan, w.via, now), nil, false)
-		} else if !w.bumped.Load() && (!w.judged || !behind) && !(w.rechecked && r.Recalled) {
+		} else if !w.bumped.Load() && (!w.judged || !behind) && (w.recheckAt == 0 || !r.Recalled) {
 			needed = true
 		}
 	}

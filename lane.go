@@ -47,7 +47,7 @@ type lane struct {
 
 	main    account
 	local   *account // with the local share, while the store is down
-	history []charge // what the store has acknowledged, in case it forgets
+	history history
 	news    news
 	probe   probe
 
@@ -134,17 +134,9 @@ func (l *lane) changedLocked(micros) {
 // doubtLocked has the store check that it still knows the lane.
 func (l *lane) doubtLocked(now micros) {
 	l.changedLocked(now)
-	if len(l.history) > 0 || l.unreportedLocked() {
+	if l.history.until(l.policy) > now || l.unreportedLocked() {
 		l.syncLocked()
 	}
-}
-
-func (l *lane) evictedLocked(now micros) {
-	l.history = nil
-	if l.state == laneResting {
-		l.main.receipt = store.Receipt{}
-	}
-	l.changedLocked(now)
 }
 
 func (l *lane) closeLocked(now micros) {
@@ -242,10 +234,8 @@ func (l *lane) retireAtLocked() micros {
 		return max(l.pausedUntil, l.usedAt+l.policy.longest+lingerLeases*l.engine.lease)
 	case unreported:
 		return never
-	case len(l.history) > 0:
-		return max(l.usedAt+laneIdle, l.history[len(l.history)-1].at+l.policy.longest)
 	}
-	return l.usedAt + laneIdle
+	return max(l.usedAt+laneIdle, l.history.until(l.policy))
 }
 
 // lingerLeases is how many leases a lane keeps trying to report to a failing store.

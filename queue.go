@@ -27,7 +27,7 @@ type waiter struct {
 	since     micros // arrived, on the store's clock; 0 until a reply tells
 	judged    bool   // it is known to have to wait, and needs no estimate
 	listed    bool   // in the engine's backlog
-	rechecked bool   // it was refused once while spare permits were being recalled
+	recheckAt micros // if it was refused while spare permits were being recalled
 	verdict   store.Verdict
 	verdictAt micros
 	cause     error // of the store's failure, if that is why it waits

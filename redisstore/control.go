@@ -29,8 +29,8 @@ func (s *Store) Control(ctx context.Context, key store.Key, c store.Control) err
 func (s *Store) order(ctx context.Context, shards []shard, path string, c store.Control) (drained bool, err error) {
 	jobs, sent := make([]*job, len(shards)), make([]string, len(shards))
 	for i, sh := range shards {
-		keys := []string{sh.key(path, controlKey)}
-		sent[i] = strings.Join(s.memory(sh.trap).recallControls(keys), "")
+		keys := sh.controlKeys(store.Key{Trap: sh.trap, Path: path})
+		sent[i] = strings.Join(s.memory(sh.trap).recallControls(keys[len(keys)-1:]), "")
 		jobs[i] = &job{script: controlScript, shard: sh, keys: keys, arg: encode(controlInput{s.common(sh), c, path, sent[i], rand.Text()})}
 	}
 	if err := s.batcher.run(ctx, jobs...); err != nil {
@@ -42,30 +42,39 @@ func (s *Store) order(ctx context.Context, shards []shard, path string, c store.
 			return false, errBadReply
 		}
 		blob, _ := reply[0].(string)
-		s.memory(sh.trap).sawControl(sh, jobs[i].keys[0], sent[i], blob)
+		s.memory(sh.trap).sawControl(sh, sh.key(path, controlKey), sent[i], blob)
 		drained = drained || reply[1] == int64(1)
 	}
 	return drained, nil
 }
 
-// evict gives the order before it deletes, so that holders do not take the gaps
-// for a loss, and again afterwards for those that wrote in between.
+// evict marks the key as being evicted while it deletes, so that holders do not
+// take the gaps for a loss.
 func (s *Store) evict(ctx context.Context, key store.Key, c store.Control) error {
-	if _, err := s.order(ctx, s.homes(key), key.Path, c); err != nil {
+	mark := func(shards []shard, wait store.Micros) error {
+		_, err := s.order(ctx, shards, key.Path, store.Control{Op: store.Evict, Wait: wait, Lease: c.Lease})
 		return err
 	}
-	s.memory(key.Trap).forget(key)
+	if err := mark(s.homes(key), c.Lease); err != nil {
+		return err
+	}
 	err := s.scan(ctx, key, func(sh shard, names []string) error {
-		names = slices.DeleteFunc(names, func(name string) bool { return name == sh.key("", headerKey) })
+		names = slices.DeleteFunc(names, func(name string) bool {
+			return name == sh.key("", headerKey) || name == sh.key(key.Path, controlKey)
+		})
 		if len(names) == 0 {
 			return nil
 		}
+		if err := mark([]shard{sh}, c.Lease); err != nil {
+			return err
+		}
 		return s.client.Unlink(ctx, names...).Err()
 	})
-	if err == nil {
-		_, err = s.order(ctx, s.homes(key), key.Path, c)
+	if err != nil {
+		return err
 	}
-	return err
+	s.memory(key.Trap).evicted(key.Path, true)
+	return mark(s.homes(key), 0)
 }
 
 func (s *Store) pin(ctx context.Context, sh shard, names []string) error {

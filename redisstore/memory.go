@@ -131,17 +131,23 @@ func (m *memory) places() []place {
 	return places
 }
 
-// forget drops what was evicted.
-func (m *memory) forget(key store.Key) {
+// evicted reports whether any known control lay below an evicted path, and if
+// sure drops them. An event is not sure: it may be about another database.
+func (m *memory) evicted(path string, sure bool) (known bool) {
 	if m == nil {
-		return
+		return false
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	clear(m.headers)
+	if path == "" {
+		clear(m.headers) // they will now expire early
+	}
 	maps.DeleteFunc(m.controls, func(_ string, c knownControl) bool {
-		return key.Covers(store.Key{Trap: key.Trap, Path: c.path})
+		below := store.Key{Path: path}.Covers(store.Key{Path: c.path})
+		known = known || below
+		return below && sure
 	})
+	return known
 }
 
 // prune drops the pauses that are over. This clock need not agree with Redis's:

@@ -107,9 +107,7 @@ func (w *watch) relay(payload string) {
 		return
 	}
 	switch prefix, ok := strings.CutSuffix(m.Header, ":"+headerKey); {
-	case m.Kind == store.Evicted:
-		w.memory.forget(store.Key{Trap: w.trap, Path: m.Path})
-	case m.Kind == store.Lost && m.Path == "":
+	case m.Kind == store.Evicted && w.memory.evicted(m.Path, false), m.Kind == store.Lost && m.Path == "":
 		w.suspect()
 	case ok:
 		// The control is read, not sent along: channels span a server's

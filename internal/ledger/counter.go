@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"math"
+	"slices"
 
 	"github.com/speedtrap/speedtrap/store"
 )
@@ -94,6 +95,15 @@ func (c *counter) spare() int64 {
 		return c.budgetSpare()
 	}
 	return max(0, c.limit.Max/2-c.meter().used(c)-c.held) / 4
+}
+
+// overdrawn reports whether more is held than there is room for, as after a
+// settled cost or a budget that others have used.
+func (c *counter) overdrawn() bool {
+	if c.capped() {
+		return c.meter().used(c)+c.held > c.limit.Max
+	}
+	return slices.ContainsFunc(c.budgets, func(b budget) bool { return b.left == 0 || !b.opaque && c.held > b.left })
 }
 
 // holdMeter serves the limits that remember nothing but their holds.

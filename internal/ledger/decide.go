@@ -296,11 +296,15 @@ func (x *exchange) recall(j judgement) {
 		if !j.blocks[n].blocked {
 			continue
 		}
-		if v.lent {
-			v.lent, v.recalledAt = false, x.now
-			x.events = append(x.events, store.Event{Kind: store.Changed, Path: v.key.Path})
-		}
+		x.recallFrom(v)
 		x.reply.Recalled = x.reply.Recalled || x.recalling(v)
+	}
+}
+
+func (x *exchange) recallFrom(v *visit) {
+	if v.lent {
+		v.lent, v.recalledAt = false, x.now
+		x.events = append(x.events, store.Event{Kind: store.Changed, Path: v.key.Path})
 	}
 }
 

@@ -202,6 +202,9 @@ func (x *exchange) lend() {
 
 // save files the holder's record and keeps the scope for as long as it matters.
 func (x *exchange) save(v *visit) {
+	if v.lent && slices.ContainsFunc(v.limits, func(i int) bool { return x.counters[i].overdrawn() }) {
+		x.recallFrom(v)
+	}
 	v.count(v.record, 1)
 	v.file(v.record)
 	v.expires = max(v.expires, x.now+x.req.Lease)

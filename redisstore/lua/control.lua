@@ -1,10 +1,10 @@
 -- Changes one control. Mirrors ledger/control.go.
 --
--- KEYS[2]  the control
--- input    Order, a store.Control whose Op is 0 to only put back what Redis has
---          forgotten; Path; Known, as loadControl takes it; Token,
---          which makes a resent command do nothing
--- Reply    the control's stored form or '', and 1 if it has ever been drained
+-- KEYS   the header, and the controls from the trap down to the one to change
+-- input  Order, a store.Control whose Op is 0 to only put back what Redis has
+--        forgotten; Path; Known, as loadControl takes it; Token, which makes a
+--        resent command do nothing
+-- Reply  the control's stored form or '', and 1 if it has ever been drained
 
 local RESET, PAUSE, REFUSE, ANSWER, EVICT = 4, 5, 6, 7, 8
 local EVENT_EVICTED = 3
@@ -30,35 +30,36 @@ local function apply(c, stamp)
       c.pausedAt, c.pausedUntil = stamp, max(c.pausedUntil, now + order.Wait)
       c.refusedTill, c.strikes = max(c.refusedTill, now + order.Wait), max(c.strikes, 1)
     end
+  elseif op == EVICT then
+    -- The caller deletes the keys, and says with Wait that it is still at it.
+    c.evictedAt, c.expires = stamp + order.Wait, stamp + order.Wait + order.Lease
+    return
   elseif op == ANSWER and news then
     c.strikes = 0
   end
   c.expires = c.run ~= 0 and FOREVER or max(c.expires, max(now, c.pausedUntil) + STRIKE_LEASES * order.Lease)
 end
 
-if op == EVICT then
-  -- The caller deletes the keys. The header stays for a lease, to tell holders
-  -- that they are gone on purpose.
-  header.stamp = max(now, header.stamp + 1)
-  header.wipedAt = header.stamp
-  if input.Path == '' then header.expires = 0 end
-  events = { { Kind = EVENT_EVICTED, Path = input.Path } }
-  finish(now + order.Lease)
-  return { '', 0 }
-end
-
-local control, blob = loadControl(KEYS[2], input.Known)
+local key = KEYS[#KEYS]
+local control, blob = loadControl(key, input.Known, loadGates(2, #KEYS - 2, NONE).evictedAt)
 if op ~= 0 and not (control and control.token == input.Token) then
-  control = control or {
-    v = FORMAT, path = input.Path, version = 0, expires = 0, run = 0, runAt = 0, drainAt = 0,
+  -- Stamps tell the order of controls given in the same microsecond.
+  header.stamp = max(now, header.stamp + 1, control and control.version + 1 or 0)
+  -- An eviction leaves a blank control for a lease, to tell holders that their
+  -- usage is gone on purpose.
+  control = op ~= EVICT and control or {
+    v = FORMAT, path = input.Path, expires = 0, run = 0, runAt = 0, drainAt = 0,
     resetAt = 0, pausedAt = 0, pausedUntil = 0, refusedTill = 0, strikes = 0,
   }
-  -- Stamps tell the order of controls given in the same microsecond.
-  header.stamp = max(now, header.stamp + 1, control.version + 1)
   control.version, control.token = header.stamp, input.Token
   apply(control, header.stamp)
-  blob = saveControl(KEYS[2], control)
-  events[#events + 1] = { Kind = EVENT_CHANGED, Path = input.Path, Header = op <= PAUSE and KEYS[1] or nil }
+  blob = saveControl(key, control)
+  if op ~= EVICT then
+    events[#events + 1] = { Kind = EVENT_CHANGED, Path = input.Path, Header = op <= PAUSE and KEYS[1] or nil }
+  elseif order.Wait == 0 then
+    events[#events + 1] = { Kind = EVENT_EVICTED, Path = input.Path }
+    if input.Path == '' then header.expires = 0 end
+  end
 end
 finish(now + order.Lease)
 return { blob or '', control and control.drainAt > 0 and 1 or 0 }

@@ -63,3 +63,10 @@ local function spareOf(c)
   if c.kind == LEARNED then return Learned.spare(c) end
   return floor(max(0, floor(c.max / 2) - c.meter.used(c) - c.held) / 4)
 end
+
+local function overdrawn(c)
+  if capped(c) then return c.meter.used(c) + c.held > c.max end
+  for _, b in ipairs(c.budgets or NONE) do
+    if b.left == 0 or not b.opaque and c.held > b.left then return true end
+  end
+end

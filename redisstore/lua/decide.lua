@@ -138,15 +138,10 @@ end
 
 local function recalling(v) return now < v.scope.recalledAt + RECALL_TIME end
 
-local function recall(j)
-  for n, v in ipairs(visits) do
-    if j[n] then
-      if v.scope.lent then
-        v.scope.lent, v.scope.recalledAt = false, now
-        events[#events + 1] = { Kind = EVENT_CHANGED, Path = v.path }
-      end
-      recalled = recalled or recalling(v)
-    end
+local function recall(v)
+  if v.scope.lent then
+    v.scope.lent, v.scope.recalledAt = false, now
+    events[#events + 1] = { Kind = EVENT_CHANGED, Path = v.path }
   end
 end
 
@@ -182,7 +177,12 @@ local function decide(reply)
     end
     granted = granted .. (j.outcome == GRANTED and 'y' or 'n')
     reply[#reply + 1] = struct.pack('<ddd', j.outcome, queued and 1 or 0, j.wait)
-    if writing and j.outcome == LIMITED then recall(j) end
+    for i, v in ipairs(writing and j.outcome == LIMITED and visits or NONE) do
+      if j[i] then
+        recall(v)
+        recalled = recalled or recalling(v)
+      end
+    end
     if j.outcome == QUOTA_SPENT or j.outcome == QUOTA_UNSET then own.freed = true end
     if queued then
       local place = {

@@ -14,13 +14,13 @@ end
 
 -- loadControl returns a control and its stored form, or nil. known is the form
 -- that the caller last saw, or ''. If that is later, Redis has forgotten it, and
--- it is put back.
-local function loadControl(key, known)
+-- it is put back, unless a key above has been evicted since.
+local function loadControl(key, known, evictedAt)
   local blob = call('GET', key)
   local control = decode(blob, key)
   if known ~= '' and known ~= blob then
     local theirs = decode(known, key)
-    if theirs.version > max(control and control.version or 0, header.wipedAt) and now < theirs.expires then
+    if theirs.version > max(control and control.version or 0, evictedAt) and now < theirs.expires then
       control, blob = theirs, saveControl(key, theirs)
       events[#events + 1] = { Kind = EVENT_CHANGED, Path = control.path }
     end
@@ -33,7 +33,7 @@ end
 local function narrow(g, c, depth)
   local n = {}
   for field, value in pairs(g) do n[field] = value end
-  n.resetAt = max(g.resetAt, c.resetAt)
+  n.resetAt, n.evictedAt = max(g.resetAt, c.resetAt), max(g.evictedAt, c.evictedAt or 0)
   if c.runAt >= n.resetAt then
     if c.run == START then
       n.started = true
@@ -52,7 +52,9 @@ local function narrow(g, c, depth)
   return n
 end
 
-local OPEN = { frozenAt = FOREVER, resetAt = 0, pausedUntil = 0, strikes = 0, probeDepth = 0, probeRound = 0 }
+local OPEN = {
+  frozenAt = FOREVER, resetAt = 0, evictedAt = 0, pausedUntil = 0, strikes = 0, probeDepth = 0, probeRound = 0,
+}
 local gates, blobs = {}, {} -- by the name of a control, for a script that reads it again
 
 -- loadGates reads count controls from KEYS[first], which go from the trap down to
@@ -63,7 +65,7 @@ local function loadGates(first, count, known)
   for n = 1, count do
     local key, seen = KEYS[first + n - 1], known[n] or ''
     if not gates[key] then
-      local control, blob = loadControl(key, seen)
+      local control, blob = loadControl(key, seen, own.evictedAt)
       gates[key], blobs[key] = control and narrow(own, control, n - 1) or own, blob or ''
     end
     own, parent, differs = gates[key], own, differs or blobs[key] ~= seen

@@ -39,7 +39,7 @@ if now == 0 then
 end
 
 local header = decode(call('GET', KEYS[1]), KEYS[1])
-  or { v = FORMAT, born = now, now = now, offset = 0, expires = 0, stamp = 0, checkedAt = 0, lostAt = 0, wipedAt = 0 }
+  or { v = FORMAT, born = now, now = now, offset = 0, expires = 0, stamp = 0, checkedAt = 0, lostAt = 0 }
 
 -- A clock that steps back is carried on from where it was.
 header.offset = max(header.offset, header.now - now)
@@ -72,7 +72,7 @@ local function replaced()
   return was == replication:match('master_replid2:(%x+)') or (uptime - 1) * 1000000 < now - header.checkedAt
 end
 
-if input.Born ~= header.born and now < input.Until and input.Born > header.wipedAt then
+if input.Born ~= header.born and now < input.Until then
   lose(header.born)
 end
 if now >= header.checkedAt + CHECK_PRIMARY_EVERY then

@@ -6,15 +6,20 @@ local function recreated(v)
   return not v.was and v.scope.born >= req.ackedAt and now < v.keptUntil
 end
 
+-- expected reports whether the scope should still have the holder's record.
+local function expected(v)
+  return now < v.keptUntil and (req.ackedAt > v.scope.forgotAt or now < req.ackedAt + (1 + LINGER_LEASES) * lease)
+end
+
 -- checkMemory sets v.applied to the last request of the holder that the
 -- scope has taken in, and reports whether that is less than it acknowledged.
 local function checkMemory(v)
   v.applied = v.was and v.was.seq or req.ackedSeq
-  if req.ackedSeq == 0 or header.wipedAt >= req.ackedAt then return false end
+  if req.ackedSeq == 0 or v.gate.evictedAt >= req.ackedAt then return false end
   local at = now
   if recreated(v) then
     v.applied, at = 0, v.scope.born
-  elseif not v.was and now < req.ackedAt + lease then
+  elseif not v.was and expected(v) then
     v.applied = req.firstSeq - 1
   end
   if v.applied >= req.ackedSeq then return false end

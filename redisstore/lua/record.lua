@@ -1,12 +1,12 @@
 -- The stored form of scopes and holders, which docs/redis-layout.md describes.
 -- What every request needs is packed by position, and the rest is MessagePack.
 
-local SCOPE, COUNTER, HOLDER = '<BddddddddddBI2c0I4c0', '<I2c0Bdddd', '<BdddddBI2c0I2c0'
+local SCOPE, COUNTER, HOLDER = '<BdddddddddddBI2c0I4c0', '<I2c0Bdddd', '<BdddddBI2c0I2c0'
 
 local function newScope()
   return {
     expires = 0, born = now, sweepAt = FOREVER, waiting = 0, resetAt = 0, floor = 0, lag = 0, servedAt = 0,
-    recalledAt = 0, lostAt = 0, lent = false, sole = holder, queued = NONE, counters = {},
+    recalledAt = 0, lostAt = 0, forgotAt = 0, lent = false, sole = holder, queued = NONE, counters = {},
   }
 end
 
@@ -14,7 +14,7 @@ local function decodeScope(blob, key)
   if blob:byte() ~= FORMAT then unknownFormat(key) end
   local s, _, lent, queued, at = newScope()
   _, s.expires, s.born, s.sweepAt, s.waiting, s.resetAt, s.floor, s.lag, s.servedAt, s.recalledAt, s.lostAt,
-    lent, s.sole, queued, at = struct.unpack(SCOPE, blob)
+    s.forgotAt, lent, s.sole, queued, at = struct.unpack(SCOPE, blob)
   s.lent, s.queued = lent == 1, queued ~= '' and cmsgpack.unpack(queued) or NONE
   while at <= #blob do
     local id, kind, window, most, held, born, state = struct.unpack(COUNTER, blob, at)
@@ -27,7 +27,7 @@ end
 local function encodeScope(s)
   local queued = s.waiting > 0 and pack(s.queued) or ''
   local blob = struct.pack(SCOPE, FORMAT, s.expires, s.born, s.sweepAt, s.waiting, s.resetAt, s.floor, s.lag,
-    s.servedAt, s.recalledAt, s.lostAt, s.lent and 1 or 0, #s.sole, s.sole, #queued, queued)
+    s.servedAt, s.recalledAt, s.lostAt, s.forgotAt, s.lent and 1 or 0, #s.sole, s.sole, #queued, queued)
   for id, c in pairs(s.counters) do
     blob = blob .. struct.pack(COUNTER, #id, id, c.kind, c.window, c.max, c.held, c.born) .. c.meter.dump(c)
   end

@@ -123,6 +123,7 @@ local function fileSwept(v)
   end
   local gone = call('ZRANGEBYSCORE', v.indexKey, int(-now), '(0', 'LIMIT', '0', SWEEP_AT_ONCE)
   if #gone > 0 then
+    v.scope.forgotAt = now
     call('ZREM', v.indexKey, unpack(gone))
     call('HDEL', v.key, unpack(gone))
   end

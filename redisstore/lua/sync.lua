@@ -36,7 +36,7 @@ end
 -- cleared reports whether the scope was reset or evicted since the receipt.
 local function cleared(v)
   if v.was then return v.was.resetAt < v.gate.resetAt end
-  return v.gate.resetAt > req.ackedAt or recreated(v) and header.wipedAt >= req.ackedAt
+  return v.gate.resetAt > req.ackedAt or recreated(v) and v.gate.evictedAt >= req.ackedAt
 end
 
 -- tidy readies a scope for writing.
@@ -120,6 +120,9 @@ end
 local function save(v)
   local scope, woken = v.scope, wake(v)
   if woken[1] then events[#events + 1] = { Kind = EVENT_TURN, Holders = woken } end
+  for _, i in ipairs(scope.lent and v.limits or NONE) do
+    if overdrawn(counters[i]) then recall(v) end
+  end
   count(scope, v.record, 1)
   if scope.sole == '' then index(v, holder, v.record, v.was) end
   if v.swept then fileSwept(v) end
