@@ -32,3 +32,13 @@ func Share(arrivals []Arrival, limit int, window time.Duration) float64 {
 	}
 	return window.Seconds() * float64(spans) / seconds
 }
+
+// Refusals returns how many of the arrivals were refused.
+func Refusals(arrivals []Arrival) (n int) {
+	for _, arrival := range arrivals {
+		if arrival.Refused {
+			n++
+		}
+	}
+	return n
+}

@@ -68,7 +68,7 @@ func (f *fixture) check(action string, err error) {
 // start sets a fixture up for a test.
 func (f *fixture) start(t testing.TB, setUp func() error) {
 	t.Helper()
-	Require(t, serverProgram())
+	RequireServer(t)
 	f.t = t
 	t.Cleanup(f.Close)
 	if err := setUp(); err != nil {

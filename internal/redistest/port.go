@@ -17,12 +17,12 @@ const (
 	portCount = 10000
 )
 
-// reservePort picks a port that no other user of this package, in any process,
+// ReservePort picks a port that no other user of this package, in any process,
 // will pick until the reservation is closed. The reservation is the UDP port of
 // the same number, so it lasts while a server is down. An unrelated program may
 // still have the TCP port: the server then fails to bind, and the caller picks
 // again.
-func reservePort() (port int, reservation io.Closer, err error) {
+func ReservePort() (port int, reservation io.Closer, err error) {
 	for range 100 {
 		port = firstPort + rand.N(portCount)
 		if reservation, err = net.ListenPacket("udp", address(port)); err == nil {

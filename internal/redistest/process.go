@@ -13,16 +13,47 @@ import (
 
 var errPortTaken = errors.New("port taken")
 
-// process is one run of the server binary.
-type process struct {
+// Process is a child process that, on Linux, dies with this one.
+type Process struct {
 	cmd    *exec.Cmd
 	exited chan struct{}
 }
 
-// spawn runs the server in dir and returns once its log holds readyLine.
+// Spawn starts cmd, and waits for it in the background.
+func Spawn(cmd *exec.Cmd) (*Process, error) {
+	p := &Process{cmd, make(chan struct{})}
+	cmd.SysProcAttr = dieWithParent()
+	started := make(chan error)
+	go func() {
+		// To the kernel the parent is the thread, so it has to outlive the child.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		defer close(p.exited)
+		err := cmd.Start()
+		started <- err
+		if err == nil {
+			_ = cmd.Wait() // Being killed is its normal end.
+		}
+	}()
+	if err := <-started; err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// Exited is closed once the process is gone, and its command has a ProcessState.
+func (p *Process) Exited() <-chan struct{} { return p.exited }
+
+// Kill ends the process as a crash would, and returns once it is gone.
+func (p *Process) Kill() {
+	_ = p.cmd.Process.Kill() // It fails only if the process is already gone.
+	<-p.exited
+}
+
+// spawnServer runs the server in dir and returns once its log holds readyLine.
 // Reading the log, not dialling the port, means that a stranger who won the
 // port is never mistaken for our server.
-func spawn(dir string, args []string, readyLine string) (*process, error) {
+func spawnServer(dir string, args []string, readyLine string) (*Process, error) {
 	program, err := lookPath(serverProgram())
 	if err != nil {
 		return nil, err
@@ -33,32 +64,20 @@ func spawn(dir string, args []string, readyLine string) (*process, error) {
 	}
 	defer log.Close()
 
-	p := &process{cmd: exec.Command(program, args...), exited: make(chan struct{})}
-	p.cmd.Stdout, p.cmd.Stderr = log, log
-	p.cmd.SysProcAttr = dieWithParent()
-	started := make(chan error)
-	go func() {
-		// To the kernel the parent is the thread, so it has to outlive the child.
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		defer close(p.exited)
-		err := p.cmd.Start()
-		started <- err
-		if err == nil {
-			_ = p.cmd.Wait() // Being killed is its normal end.
-		}
-	}()
-	if err := <-started; err != nil {
+	cmd := exec.Command(program, args...)
+	cmd.Stdout, cmd.Stderr = log, log
+	p, err := Spawn(cmd)
+	if err != nil {
 		return nil, err
 	}
 	if err := p.awaitLine(log.Name(), readyLine); err != nil {
-		p.kill()
+		p.Kill()
 		return nil, err
 	}
 	return p, nil
 }
 
-func (p *process) awaitLine(logPath, line string) error {
+func (p *Process) awaitLine(logPath, line string) error {
 	deadline := time.Now().Add(patience)
 	for {
 		running := p.running() // Asked first, so that the log of a dead server is whole.
@@ -77,16 +96,11 @@ func (p *process) awaitLine(logPath, line string) error {
 	}
 }
 
-func (p *process) running() bool {
+func (p *Process) running() bool {
 	select {
 	case <-p.exited:
 		return false
 	default:
 		return true
 	}
-}
-
-func (p *process) kill() {
-	_ = p.cmd.Process.Kill() // It fails only if the process is already gone.
-	<-p.exited
 }

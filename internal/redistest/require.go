@@ -22,6 +22,12 @@ func Require(t testing.TB, program string) string {
 	return ""
 }
 
+// RequireServer is Require for the server binary. Start functions call it.
+func RequireServer(t testing.TB) {
+	t.Helper()
+	Require(t, serverProgram())
+}
+
 func serverProgram() string {
 	return cmp.Or(os.Getenv("SPEEDTRAP_REDIS_SERVER"), "redis-server")
 }

@@ -12,7 +12,10 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-const sentinelCount = 3
+const (
+	sentinelCount = 3
+	masterName    = "primary"
+)
 
 // A split vote is retried after twice the failover timeout, so that is short too.
 const sentinelConf = `sentinel monitor %[1]s %[2]s %[3]d 2
@@ -35,9 +38,19 @@ type Sentinel struct {
 // fail over. That takes about two seconds, in which the sentinels find each other.
 func StartSentinel(t testing.TB) *Sentinel {
 	t.Helper()
-	s := &Sentinel{MasterName: "primary"}
+	s := &Sentinel{MasterName: masterName}
 	s.start(t, s.setUp)
 	return s
+}
+
+// LaunchSentinel is StartSentinel for a program, which must Close the deployment.
+func LaunchSentinel() (*Sentinel, error) {
+	s := &Sentinel{MasterName: masterName}
+	if err := s.setUp(); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
 }
 
 // Client returns a new client, on default options, that follows the primary. It

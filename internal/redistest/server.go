@@ -24,7 +24,7 @@ type Server struct {
 	port         int
 
 	mu   sync.Mutex // guards proc
-	proc *process
+	proc *Process
 }
 
 // Start starts a server for a test. The arguments go to the server's command
@@ -55,7 +55,7 @@ func (s *Server) Client() *redis.Client {
 func (s *Server) Kill() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.proc.kill()
+	s.proc.Kill()
 }
 
 // Restart kills the server if it is running, and starts it again, empty, on the
@@ -63,7 +63,7 @@ func (s *Server) Kill() {
 func (s *Server) Restart() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.proc.kill()
+	s.proc.Kill()
 	s.check("Restart", s.runLocked())
 }
 
@@ -101,7 +101,7 @@ func (s *Server) setUp() (err error) {
 }
 
 func (s *Server) runOnNewPort() error {
-	port, reservation, err := reservePort()
+	port, reservation, err := ReservePort()
 	if err != nil {
 		return err
 	}
@@ -132,7 +132,7 @@ func (s *Server) runLocked() error {
 		args = append([]string{conf, "--sentinel"}, args...)
 		readyLine = "+monitor"
 	}
-	proc, err := spawn(s.dir, append(args, s.args...), readyLine)
+	proc, err := spawnServer(s.dir, append(args, s.args...), readyLine)
 	if err == nil {
 		s.proc = proc
 	}

@@ -46,7 +46,7 @@ func TestTakenPortIsRecognised(t *testing.T) {
 	Require(t, serverProgram())
 	for name, offset := range map[string]int{"client port": 0, "bus port": 10000} {
 		t.Run(name, func(t *testing.T) {
-			port, reservation, err := reservePort()
+			port, reservation, err := ReservePort()
 			require.NoError(t, err)
 			defer reservation.Close()
 			if squatter, err := net.Listen("tcp", address(port+offset)); err == nil {
