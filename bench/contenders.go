@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"math/rand/v2"
 	"time"
 
 	redisrate "github.com/go-redis/redis_rate/v10"
@@ -36,7 +37,7 @@ var ample = per(1e9, time.Minute)
 // otherwise how long a caller would sleep before asking again.
 type decider func(ctx context.Context, key string) (wait time.Duration, err error)
 
-// unknownWait is the wait after a refusal that names none.
+// unknownWait is the mean wait after a refusal that names none.
 const unknownWait = 50 * time.Millisecond
 
 type opener func(redis.UniversalClient, trial) (decide decider, stop func(), err error)
@@ -50,18 +51,20 @@ type contender struct {
 func (c contender) label() string { return c.name }
 
 const (
-	ours      = "speedtrap"
-	usualPeer = "redis_rate"
+	ours          = "speedtrap"
+	usualPeer     = "redis_rate"
+	ululePeer     = "ulule/limiter"
+	throttledPeer = "throttled"
 )
 
 var onRedis = []contender{
 	{ours, openSpeedtrap},
 	{usualPeer, openRedisRate},
-	{"redis_rate, AutoPipeline", pipelined(openRedisRate)},
-	{"ulule/limiter", openUlule},
-	{"ulule/limiter, AutoPipeline", pipelined(openUlule)},
-	{"throttled", openThrottled},
-	{"throttled, AutoPipeline", pipelined(openThrottled)},
+	{usualPeer + ", AutoPipeline", pipelined(openRedisRate)},
+	{ululePeer, openUlule},
+	{ululePeer + ", AutoPipeline", pipelined(openUlule)},
+	{throttledPeer, openThrottled},
+	{throttledPeer + ", AutoPipeline", pipelined(openThrottled)},
 }
 
 var inProcess = []contender{
@@ -140,7 +143,8 @@ func openUlule(rdb redis.UniversalClient, t trial) (decider, func(), error) {
 		if err != nil || !result.Reached {
 			return 0, err
 		}
-		return min(unknownWait, t.window), nil // Its Reset is in whole seconds.
+		// Its Reset is in whole seconds, so callers poll, each at its own moment.
+		return 1 + rand.N(2*unknownWait), nil
 	}, nothing, nil
 }
 

@@ -18,6 +18,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"github.com/speedtrap/speedtrap/internal/fleet"
 	"github.com/speedtrap/speedtrap/internal/redistest"
 )
 
@@ -36,21 +37,29 @@ var sections = []section{
 	{"memory", (*bench).memory},
 	{"script", (*bench).scriptTime},
 	{"wide", (*bench).wide},
+	{"fleet", (*bench).fleetTest},
+	{"apis", (*bench).otherAPIs},
+	{"faults", (*bench).faults},
+	{"slow", (*bench).slowResponses},
 }
 
 // A bench is the command line, and the Redis that the sections share.
 type bench struct {
 	Sections []string `short:"s" enum:"${sections}" default:"${sections}" help:"Which to run. The default is all: ${enum}."`
 
-	Duration   time.Duration  `default:"1s" help:"Length of one timed run, after a warm-up of a fifth of that."`
-	Repeats    int            `default:"3" help:"Timed runs to take the median of."`
-	Rows       *regexp.Regexp `default:"." help:"Measure only the rows whose name matches, where a section compares limiters or cases."`
-	CPUProfile string         `type:"path" placeholder:"FILE" help:"Write a CPU profile of this process."`
+	Duration      time.Duration  `default:"1s" help:"Length of one timed run, after a warm-up of a fifth of that."`
+	Repeats       int            `default:"3" help:"Timed runs to take the median of."`
+	FleetDuration time.Duration  `default:"8s" help:"Length of one run of worker processes. These are not repeated."`
+	Rows          *regexp.Regexp `default:"." help:"Measure only the rows whose name matches, where a section compares limiters or cases."`
+	CPUProfile    string         `type:"path" placeholder:"FILE" help:"Write a CPU profile of this process."`
+	Nginx         string         `default:"nginx" help:"The nginx program."`
 
 	redis *redistest.Server
 }
 
 func main() {
+	fleet.Main(fleetLimiters)
+
 	var names []string
 	for _, s := range sections {
 		names = append(names, s.name)
@@ -63,8 +72,8 @@ func main() {
 
 // Validate is called by kong.
 func (b *bench) Validate() error {
-	if b.Duration <= 0 || b.Repeats <= 0 {
-		return errors.New("--duration and --repeats must be above zero")
+	if b.Duration <= 0 || b.FleetDuration <= 0 || b.Repeats <= 0 {
+		return errors.New("--duration, --fleet-duration and --repeats must be above zero")
 	}
 	return nil
 }

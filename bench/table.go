@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -43,6 +44,8 @@ func (t *table) String() string {
 // count gives three significant digits.
 func count(n float64) string {
 	switch {
+	case math.IsNaN(n) || math.IsInf(n, 0):
+		return "-"
 	case n >= 999_500:
 		return fmt.Sprintf("%.3gM", n/1e6)
 	case n >= 999.5:
@@ -52,7 +55,12 @@ func count(n float64) string {
 	}
 }
 
-func percent(share float64) string { return fmt.Sprintf("%.1f%%", 100*share) }
+func percent(share float64) string {
+	if math.IsNaN(share) {
+		return "-"
+	}
+	return fmt.Sprintf("%.1f%%", 100*share)
+}
 
 func micros(d time.Duration) string { return fmt.Sprintf("%.0f µs", d.Seconds()*1e6) }
 
