@@ -1,0 +1,47 @@
+package config_test
+
+import (
+	"fmt"
+	"log"
+
+	"github.com/speedtrap/speedtrap"
+	"github.com/speedtrap/speedtrap/config"
+	"github.com/speedtrap/speedtrap/redisstore"
+)
+
+func ExampleLoad() {
+	file, err := config.Load("speedtrap.yaml")
+	if err != nil {
+		log.Fatal(err)
+	}
+	search, err := file.Trap("search")
+	if err != nil {
+		log.Fatal(err)
+	}
+	pro, err := search.Plan("pro")
+	if err != nil {
+		log.Fatal(err)
+	}
+	rdb, err := file.Redis.Client()
+	if err != nil {
+		log.Fatal(err)
+	}
+	trap, err := speedtrap.New(search.Config(redisstore.New(rdb)))
+	if err != nil {
+		log.Fatal(err)
+	}
+	tenant := trap.For("tenant-42", pro...)
+
+	fmt.Println(tenant.Name())
+	trap.Close()
+	rdb.Close()
+}
+
+func ExampleLimits() {
+	var limits config.Limits
+	if err := limits.UnmarshalText([]byte("30 per 2s, 90k tokens/min")); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(limits.Values())
+	// Output: [SlidingWindow(30, 2s) SlidingWindow(90000, 1m0s).Of("tokens")]
+}

@@ -1,0 +1,218 @@
+package config
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+	"strings"
+	"unicode"
+
+	"go.yaml.in/yaml/v3"
+	xunicode "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/runes"
+	"golang.org/x/text/transform"
+
+	"github.com/speedtrap/speedtrap"
+	"github.com/speedtrap/speedtrap/memstore"
+)
+
+// Parse reads a file's contents, in UTF-8 or in UTF-16 with a byte order mark.
+// Unlike [Load] it ignores the environment. An error starts with name and the line.
+//
+// Every trap and plan is checked as [speedtrap.New] would check it.
+func Parse(name string, data []byte) (*File, error) {
+	f := &File{Traps: map[string]Trap{}}
+	err := decode(data, fields(
+		field{"redis", text(&f.Redis)},
+		field{"traps", named(f.trap)},
+	))
+	if _, placed := errors.AsType[*lineError](err); placed {
+		return nil, fmt.Errorf("%s:%w", name, err)
+	}
+	if err == nil && len(f.Traps) == 0 {
+		err = errors.New("the file has no traps")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	return f, nil
+}
+
+// decode gives r the one document in data.
+func decode(data []byte, r reader) error {
+	decoder := yaml.NewDecoder(transform.NewReader(bytes.NewReader(data),
+		transform.Chain(xunicode.BOMOverride(xunicode.UTF8.NewDecoder()), plainSpaces)))
+	for {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return syntaxError(err)
+		}
+		if root := document.Content[0]; root.ShortTag() != "!!null" {
+			if err := r.read(root, root.Line, "the file"); err != nil {
+				return err
+			}
+			r = func(*yaml.Node) error { return errors.New("a second document starts here; remove the ---") }
+		}
+	}
+}
+
+// plainSpaces undoes the no-break spaces of text that was pasted from a web page.
+// They look like any other, and no valid name or value has one.
+var plainSpaces = runes.Map(func(r rune) rune {
+	if unicode.Is(unicode.Zs, r) {
+		return ' '
+	}
+	return r
+})
+
+// syntaxError takes the line out of the parser's text, where it has one.
+func syntaxError(err error) error {
+	var line int
+	cause := strings.TrimPrefix(err.Error(), "yaml: ")
+	if _, err := fmt.Sscanf(cause, "line %d:", &line); err != nil {
+		return fmt.Errorf("not valid YAML: %s", cause)
+	}
+	_, cause, _ = strings.Cut(cause, ": ")
+	return &lineError{line, fmt.Errorf("not valid YAML: %s", cause)}
+}
+
+func (f *File) trap(name string) reader {
+	t := Trap{Name: name, Plans: map[string]Limits{}}
+	c, p := &t.settings, &t.Proxy
+	all := []field{
+		{"limits", limits(&t.Limits)}, // first, because costs and plans are checked against them
+		{"mode", scalar(func(s string) error {
+			p.Mode = (*Mode)(&c.Mode)
+			return p.Mode.UnmarshalText([]byte(s))
+		})},
+		{"max_wait", into(&c.MaxWait, parseDuration)},
+		{"max_queue", into(&c.MaxQueue, parseAmount)},
+		{"max_lag", into(&c.MaxLag, parseDuration)},
+		{"lease", into(&c.Lease, parseDuration)},
+		{"start_stopped", into(&c.StartStopped, parseBool)},
+		{"no_learning", into(&c.NoLearning, parseBool)},
+		{"store_timeout", into(&c.StoreTimeout, parseDuration)},
+		{"when_store_down", into(&c.WhenStoreDown, parseFallback)},
+		{"cost", option(c, parseAmount, speedtrap.Cost)},
+		{"units", named(func(unit string) reader {
+			return t.checked(option(c, parseAmount, func(n int) speedtrap.Option { return speedtrap.Units(unit, n) }))
+		})},
+		{"priority", option(c, parseAmount, speedtrap.Priority)},
+		{"headroom", option(c, parseFraction, speedtrap.Headroom)},
+		{"arrived", scalar(func(s string) error {
+			arrived, err := parseBool(s)
+			if arrived {
+				c.Defaults = append(c.Defaults, speedtrap.Arrived())
+			}
+			return err
+		})},
+		{"plans", named(t.plan)},
+		{"proxy", fields(
+			field{"upstream", text(&p.Upstream)},
+			field{"listen", text(&p.Listen)},
+			field{"key_header", text(&p.KeyHeader)},
+			field{"retries", into(&p.Retries, parseCount)},
+			field{"timeout", into(&p.Timeout, parseDuration)},
+		)},
+	}
+	for i := range all {
+		all[i].reader = t.checked(all[i].reader)
+	}
+	return func(n *yaml.Node) error {
+		if err := t.check(nil); err != nil { // the name
+			return err
+		}
+		err := fields(all...)(n)
+		f.Traps[name] = t
+		return err
+	}
+}
+
+func (t *Trap) plan(name string) reader {
+	return func(n *yaml.Node) error {
+		var own Limits
+		if err := limits(&own)(n); err != nil {
+			return err
+		}
+		t.Plans[name] = own
+		return t.check(own)
+	}
+}
+
+// checked checks the trap straight after r, so that a fault is laid at r's line.
+func (t *Trap) checked(r reader) reader {
+	return func(n *yaml.Node) error {
+		if err := r(n); err != nil {
+			return err
+		}
+		return t.check(nil)
+	}
+}
+
+// goName is how the library's errors begin, which means nothing in a file.
+var goName = regexp.MustCompile(`speedtrap: (Config\.(Defaults: )?|For: )?`)
+
+// check asks the library what is wrong with the trap so far, or with a plan of it.
+func (t *Trap) check(plan Limits) error {
+	trap, err := speedtrap.New(t.Config(memstore.New()))
+	if err == nil {
+		defer trap.Close()
+		if len(plan) > 0 {
+			_, err = trap.For("key", plan.Values()...).Status(context.Background())
+		}
+	}
+	if err != nil && !errors.Is(err, speedtrap.ErrStoreUnavailable) { // as under a tiny store_timeout
+		return errors.New(goName.ReplaceAllString(err.Error(), ""))
+	}
+	return nil
+}
+
+// limits reads one limit, or a list of them.
+func limits(list *Limits) reader {
+	add := scalar(func(s string) error {
+		for line := range strings.SplitSeq(s, "\n") {
+			var more Limits
+			if err := more.UnmarshalText([]byte(line)); err != nil {
+				return err
+			}
+			*list = append(*list, more...)
+		}
+		return nil
+	})
+	return func(n *yaml.Node) error {
+		if n.Kind != yaml.SequenceNode {
+			return add(n)
+		}
+		for _, item := range n.Content {
+			if n.Style == yaml.FlowStyle && item.ShortTag() == "!!int" {
+				return fmt.Errorf("%s is not a limit; between [ and ] a comma ends an item, so write 5000/h and not 5,000/h", item.Value)
+			}
+			if err := add.read(item, item.Line, "limit"); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+// option reads a value into a default for every call.
+func option[T any](c *speedtrap.Config, parse func(string) (T, error), of func(T) speedtrap.Option) reader {
+	return scalar(func(s string) error {
+		v, err := parse(s)
+		c.Defaults = append(c.Defaults, of(v))
+		return err
+	})
+}
+
+func parseCount(s string) (int, error) {
+	n, err := parseAmount(s)
+	if n < 0 {
+		return 0, fmt.Errorf("%d is negative", n)
+	}
+	return n, err
+}
