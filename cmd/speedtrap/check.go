@@ -1,0 +1,65 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/speedtrap/speedtrap/config"
+)
+
+type checkCmd struct{}
+
+func (*checkCmd) Help() string {
+	return `Example:
+
+  speedtrap check --config speedtrap.yaml`
+}
+
+func (*checkCmd) Run(a *app) error {
+	file, _, err := a.load()
+	if err != nil {
+		return err
+	}
+	if file == nil {
+		return errors.New("there is nothing to check: give --config")
+	}
+	for _, name := range trapNames(file) {
+		t := file.Traps[name]
+		result := checkResult{Trap: name, Limits: meanings(t.Limits), Plans: map[string][]string{}}
+		for plan, limits := range t.Plans {
+			result.Plans[plan] = meanings(limits)
+		}
+		if err := a.print(result); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func trapNames(file *config.File) []string { return slices.Sorted(maps.Keys(file.Traps)) }
+
+// meanings shows how limits were understood, as the Go calls that make them.
+func meanings(limits config.Limits) []string {
+	calls := make([]string, len(limits))
+	for i, l := range limits {
+		calls[i] = l.Value.String()
+	}
+	return calls
+}
+
+type checkResult struct {
+	Trap   string              `json:"trap"`
+	Limits []string            `json:"limits"`
+	Plans  map[string][]string `json:"plans"`
+}
+
+func (r checkResult) String() string {
+	lines := append([]string{r.Trap}, r.Limits...)
+	for _, plan := range slices.Sorted(maps.Keys(r.Plans)) {
+		lines = append(lines, fmt.Sprintf("plan %q: %s", plan, strings.Join(r.Plans[plan], ", ")))
+	}
+	return strings.Join(lines, "\n  ")
+}

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"strconv"
+	"strings"
+
+	"github.com/speedtrap/speedtrap"
+	"github.com/speedtrap/speedtrap/config"
+)
+
+type quotaCmd struct {
+	Set quotaSetCmd `cmd:"" help:"Set a key's balance."`
+	Get quotaGetCmd `cmd:"" help:"Print a key's balance."`
+	Rm  quotaRmCmd  `cmd:"" help:"Remove a key's balance, so that its calls are refused."`
+}
+
+func (*quotaCmd) Help() string {
+	return `Examples:
+
+  speedtrap quota set search 10,000 --key-file token.txt
+  speedtrap quota set search unlimited --key staff
+  printenv TOKEN | speedtrap quota get search --key-file -
+  speedtrap quota rm llm --key staff --which "tokens quota"`
+}
+
+// A balance is an amount or "unlimited".
+type balance int
+
+func (b *balance) UnmarshalText(text []byte) error {
+	if strings.EqualFold(string(text), "unlimited") {
+		*b = speedtrap.Unlimited
+		return nil
+	}
+	return (*config.Amount)(b).UnmarshalText(text)
+}
+
+func (b balance) String() string {
+	if b == speedtrap.Unlimited {
+		return "unlimited"
+	}
+	return strconv.Itoa(int(b))
+}
+
+// MarshalJSON gives null for unlimited, whose number JSON readers would round.
+func (b balance) MarshalJSON() ([]byte, error) {
+	if b == speedtrap.Unlimited {
+		return []byte("null"), nil
+	}
+	return json.Marshal(int(b))
+}
+
+type quotaResult struct {
+	Trap    string  `json:"trap"`
+	Balance balance `json:"balance"`
+}
+
+func (r quotaResult) String() string { return r.Balance.String() }
+
+// oneQuota is the argument and flags that pick a balance.
+type oneQuota struct {
+	oneTrap
+	Which config.Limits `placeholder:"LIMIT" help:"The quota that is meant, if the trap has several."`
+}
+
+type quotaSetCmd struct {
+	oneQuota
+	Balance balance `arg:"" help:"An amount, or unlimited."`
+}
+
+func (c *quotaSetCmd) Run(ctx context.Context, a *app) error {
+	return c.with(a, func(t openTarget) error {
+		if err := t.trap.SetQuota(ctx, int(c.Balance), c.Which.Values()...); err != nil {
+			return err
+		}
+		return a.print(quotaResult{t.Name, c.Balance})
+	})
+}
+
+type quotaGetCmd struct{ oneQuota }
+
+func (c *quotaGetCmd) Run(ctx context.Context, a *app) error {
+	return c.with(a, func(t openTarget) error {
+		n, err := t.trap.Quota(ctx, c.Which.Values()...)
+		if err != nil {
+			return err
+		}
+		return a.print(quotaResult{t.Name, balance(n)})
+	})
+}
+
+type quotaRmCmd struct{ oneQuota }
+
+func (c *quotaRmCmd) Run(ctx context.Context, a *app) error {
+	return c.control(ctx, a, "quota removed", func(t *speedtrap.Trap, ctx context.Context) error {
+		return t.RemoveQuota(ctx, c.Which.Values()...)
+	})
+}
