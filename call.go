@@ -36,7 +36,6 @@ type call struct {
 	held       part
 	lag        lagKind
 	lagging    bool
-	spared     bool // it started on spare permits
 	sending    bool // a round trip has taken over its rate and learned parts
 	ended      bool // without an answer, so it only waits to be charged
 }
@@ -192,9 +191,10 @@ func (l *lane) unansweredLocked(c *call, now micros) {
 // for others, it returns the request that will say so.
 func (l *lane) leaveSlotLocked(c *call, now micros) *flush {
 	if c.slotUsers--; c.slotUsers == 0 {
-		l.releaseLocked(c, slotPart)
-		if l.policy.slots && (!c.spared || l.spare.left == nil) {
+		if freed := l.releaseLocked(c, slotPart) != 0 && l.policy.slots; freed && l.spare.left == nil {
 			return l.flushLocked()
+		} else if freed {
+			l.spare.left.Add(l.policy.only(slotPart, c.cost)) // the store still holds it for us
 		}
 	}
 	l.reportLocked(now)

@@ -111,6 +111,10 @@ func (l *lane) grantOfflineLocked(w *waiter, now micros) {
 	c := &call{}
 	if w.plan.use != store.Look {
 		c = l.startLocked(w.ctx, w.plan, w.via, now, 0)
+		if l.policy.quota {
+			l.main.charge(l, l.policy.quotaOf(c.cost, -1), ratePart, now)
+			l.main.correct(store.Correction{From: l.policy.zeros(), To: l.policy.quotaOf(c.cost, 1)})
+		}
 		if w.plan.use == store.Arrived {
 			l.chargeLocked(c, ratePart|learnedPart, now)
 		}

@@ -95,7 +95,7 @@ func backOff(strikes int64) (wait time.Duration) {
 }
 
 // learnLocked ends c's hold on the API's budgets, which the response has reported.
-func (l *lane) learnLocked(c *call, budgets []headers.Budget, now micros) {
+func (l *lane) learnLocked(c *call, budgets []headers.Budget, status int, now micros) {
 	p := l.policy
 	calls := p.learned("")
 	if calls < 0 {
@@ -103,7 +103,8 @@ func (l *lane) learnLocked(c *call, budgets []headers.Budget, now micros) {
 	}
 	// With spare permits the news can wait, unless it says that they are too many.
 	urgent := l.spare.left == nil && (len(budgets) > 0 || len(p.limits) == 0)
-	l.news.heard = l.news.heard || len(p.limits) == 0
+	// A bare server error may come from a gateway, and not show what the API would.
+	l.news.heard = l.news.heard || len(p.limits) == 0 && (status < 500 || len(budgets) > 0)
 	if len(budgets) > 0 {
 		l.releaseLocked(c, learnedPart)
 	}

@@ -26,6 +26,7 @@ type health struct {
 	failures  int
 	failedAt  micros
 	faulty    *store.Key    // whose lasting error has been reported
+	faultyAt  micros        // of the last one; a key that is still in use has more
 	recovered chan struct{} // closed when the latest outage's goroutine has exited
 }
 
@@ -44,11 +45,11 @@ func (h *health) record(e *engine, req *store.Request, sentAt micros, err error)
 	switch {
 	case err == nil:
 		h.failures = 0
-		if report = h.faulty != nil && *h.faulty == req.Key; report {
+		if report = h.faulty != nil && (*h.faulty == req.Key || e.now() > h.faultyAt+3*lastingRetry); report {
 			h.faulty = nil
 		}
 	case errors.Is(err, store.ErrLasting):
-		h.failures = 0
+		h.failures, h.faultyAt = 0, e.now()
 		if report = h.faulty == nil; report {
 			key := req.Key
 			h.faulty = &key

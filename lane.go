@@ -134,7 +134,7 @@ func (l *lane) changedLocked(micros) {
 // doubtLocked has the store check that it still knows the lane.
 func (l *lane) doubtLocked(now micros) {
 	l.changedLocked(now)
-	if l.history.until(l.policy) > now || l.unreportedLocked() {
+	if l.history.until(l.policy) > now || l.local != nil || l.unreportedLocked() {
 		l.syncLocked()
 	}
 }

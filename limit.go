@@ -90,6 +90,10 @@ func (l Limit) Of(unit string) Limit {
 }
 
 // Shared counts the limit at the key's parent: once for a key and its siblings.
+//
+// On Redis Cluster, a first-level key with any shared limit lives in the trap's
+// own slot. Adding the first or removing the last one starts its counts afresh,
+// and its quota must be set again.
 func (l Limit) Shared() Limit {
 	l.shared = true
 	return l

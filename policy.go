@@ -167,3 +167,14 @@ func (p *policy) only(parts part, cost store.Amounts) store.Amounts {
 	}
 	return kept
 }
+
+// quotaOf returns the part of cost that quotas count, times sign.
+func (p *policy) quotaOf(cost store.Amounts, sign int64) store.Amounts {
+	kept := p.zeros()
+	for i, r := range p.rules {
+		if r.Kind == store.Quota {
+			kept[i] = sign * cost[i]
+		}
+	}
+	return kept
+}

@@ -109,7 +109,6 @@ func (l *lane) startFromSpareLocked(ctx context.Context, p *plan, via door, now 
 	l.spare.take(p.cost)
 	l.calls++
 	c := l.startLocked(ctx, p, via, now, now+l.main.offset)
-	c.spared = true
 	if p.use == store.Arrived {
 		l.chargeLocked(c, ratePart|learnedPart, now)
 	}

@@ -66,6 +66,15 @@ func (t *Trap) For(key string, limits ...Limit) *Trap {
 // Name returns [Config.Name].
 func (t *Trap) Name() string { return t.engine.Name }
 
+// Limits returns the limits in force for t's calls, or nil if those given to
+// [Trap.For] are invalid.
+func (t *Trap) Limits() []Limit {
+	if _, p, err := t.subject(); err == nil {
+		return slices.Clone(p.limits)
+	}
+	return nil
+}
+
 // String returns the trap's name, so that printing a view does not print its key.
 func (t *Trap) String() string { return t.engine.Name }
 

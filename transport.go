@@ -160,7 +160,7 @@ func (t *Transport) send(req *http.Request, body io.ReadCloser, trip *trip) (*ht
 		f = t.Classify(resp, f)
 	}
 	trip.heed(f)
-	trip.answered(reading.Budgets, now)
+	trip.answered(reading.Budgets, resp.StatusCode, now)
 	delivered = true
 	trip.overWith(out, resp)
 	return resp, f, nil

@@ -116,11 +116,13 @@ func (t *trip) trace(ctx context.Context) context.Context {
 }
 
 // getConn comes again when net/http resends a request whose connection broke.
-// The earlier write then says nothing of when the call will be counted.
+// The API may have counted the earlier write, and will count this one later.
 func (t *trip) getConn(string) {
 	t.locked(func(l *lane) {
 		t.dialed = true
-		l.unlagLocked(t.call)
+		if t.lagging {
+			l.countedLocked(t.call, ratePart, t.engine.now())
+		}
 		if t.connected && t.held&ratePart == 0 && t.plan.use == store.Hold {
 			l.holdAgainLocked(t.call)
 		}
@@ -130,6 +132,9 @@ func (t *trip) getConn(string) {
 func (l *lane) holdAgainLocked(c *call) {
 	l.held.Add(l.policy.only(ratePart, c.cost))
 	c.held |= ratePart
+	if l.policy.quota { // which pays for a call once
+		l.main.charge(l, l.policy.quotaOf(c.cost, -1), ratePart, l.engine.now())
+	}
 	l.syncLocked()
 }
 
@@ -144,10 +149,10 @@ func (t *trip) wroteRequest(httptrace.WroteRequestInfo) {
 }
 
 // answered ends the holds that last until the response headers, which came at at.
-func (t *trip) answered(budgets []headers.Budget, at micros) {
+func (t *trip) answered(budgets []headers.Budget, status int, at micros) {
 	t.locked(func(l *lane) {
 		t.finished = true
-		l.learnLocked(t.call, budgets, at)
+		l.learnLocked(t.call, budgets, status, at)
 		l.countedLocked(t.call, ratePart|learnedPart, at)
 		l.probe.endedLocked(l, t.call, true)
 		l.reportLocked(at)

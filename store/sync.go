@@ -43,6 +43,9 @@ type Receipt struct {
 }
 
 // A Charge is held cost that the API has surely counted.
+//
+// A quota is paid at admission, so there a charge only tells a hold's end from its
+// release. It is negative for a hold that the store did not grant.
 type Charge struct {
 	Seq  int64  // the request that first carried it; it is applied once
 	Age  Micros // negative if the API may still count it, until then

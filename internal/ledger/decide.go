@@ -33,6 +33,14 @@ func (j *judgement) refuse(o store.Outcome, wait, earliest micros) {
 	j.Outcome, j.Wait, j.earliest = max(j.Outcome, o), max(j.Wait, wait), max(j.earliest, earliest)
 }
 
+// delay records a reason that lasts for exactly wait, if that is positive.
+func (j *judgement) delay(o store.Outcome, wait micros) {
+	if wait > 0 {
+		j.refuse(o, wait, wait)
+		j.blocks[0].blocked, j.blocks[0].timer = true, max(j.blocks[0].timer, wait)
+	}
+}
+
 // decide grants, queues or refuses each ask in turn.
 func (x *exchange) decide() {
 	own := x.visits[0]
@@ -55,7 +63,7 @@ func (x *exchange) decide() {
 		case repeat && own.was.granted[n]:
 			j = judgement{}
 		case ask.Bulk == 0:
-			turn = x.advance(p.rank, len(line) == 0)
+			turn = x.advance(p.rank, len(line) == 0, ask.Patience > 0)
 			j = x.judge(ask, mine)
 			if j.Outcome == store.Granted && (len(line) > 0 || !x.writing && x.req.Holder != "") {
 				j.refuse(store.Behind, 1, 0)
@@ -110,15 +118,15 @@ func (x *exchange) rank(r store.Rank) store.Rank {
 // advance finds what comes before a call, and returns its turn in the pool.
 // Keys take turns there: one that has just been served goes to the back, and
 // only its first waiter stands in line.
-func (x *exchange) advance(rank store.Rank, first bool) (turn micros) {
+func (x *exchange) advance(rank store.Rank, first, queues bool) (turn micros) {
 	own := x.visits[0]
-	own.advance(x, rank)
+	own.advance(x, rank, queues)
 	turn = x.now + 1
 	if first && !own.front.any {
 		turn = max(rank.Since, own.servedAt+1)
 	}
 	if pool := x.pool(); pool != nil {
-		pool.advance(x, store.Rank{Priority: rank.Priority, Since: turn})
+		pool.advance(x, store.Rank{Priority: rank.Priority, Since: turn}, queues)
 	}
 	return turn
 }
@@ -165,10 +173,8 @@ func (x *exchange) judge(ask store.Ask, mine store.Amounts) judgement {
 			}
 		}
 	}
-	if paused := x.gate.pausedUntil - x.now; paused > 0 {
-		j.refuse(store.Paused, paused, paused)
-		j.blocks[0].blocked, j.blocks[0].timer = true, max(j.blocks[0].timer, paused)
-	}
+	j.delay(store.Recovering, x.heldUntil-x.now)
+	j.delay(store.Paused, x.gate.pausedUntil-x.now)
 	if x.gate.stopped {
 		j.refuse(store.Stopped, 0, 0)
 	}

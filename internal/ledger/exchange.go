@@ -17,7 +17,8 @@ type exchange struct {
 	ids      []string
 	counters []*counter // in the order of the request's limits
 	// Only the first copy of the holder's latest request may write.
-	writing bool
+	writing   bool
+	heldUntil micros // nothing is admitted before, as usage may be missing
 
 	reply  *store.Reply
 	events []store.Event
@@ -39,6 +40,7 @@ type visit struct {
 
 func (x *exchange) run() *store.Reply {
 	x.open()
+	x.heldUntil = x.store.heldUntil(x.req, x.now)
 	x.reply = &store.Reply{Now: x.now, Retry: store.Forever, Verdicts: make([]store.Verdict, len(x.req.Asks))}
 	own := x.visits[0]
 	x.writing = x.req.Holder != "" && (own.was == nil || own.was.seq < x.req.Seq)
@@ -178,7 +180,7 @@ func (x *exchange) sweep(v *visit) {
 // lend grants spare permits if all of the limits are far from reached.
 func (x *exchange) lend() {
 	g := x.gate
-	if x.req.Spare == nil || g.stopped || g.frozenAt != store.Forever || g.pausedUntil > x.now || g.strikes > 0 {
+	if x.req.Spare == nil || g.stopped || g.frozenAt != store.Forever || max(g.pausedUntil, x.heldUntil) > x.now || g.strikes > 0 {
 		return
 	}
 	for _, v := range x.visits {

@@ -37,7 +37,8 @@ type Store struct {
 	controls  shrinking.Map[store.Key, *control]
 	quotas    shrinking.Map[quotaID, *quota]
 	elections shrinking.Map[election, *term]
-	stamp     micros // of the latest control
+	doubts    shrinking.Map[string, *term] // by trap: until when it admits nothing
+	stamp     micros                       // of the latest control
 	watchers  map[string][]*func(store.Event)
 }
 
@@ -70,6 +71,25 @@ func (s *Store) Sync(_ context.Context, req *store.Request) (*store.Reply, error
 		return x.events
 	})
 	return reply, nil
+}
+
+// doubtTime is how long every instance takes to notice that a store is back, and
+// to report what it admitted without it.
+const doubtTime micros = 2_000_000
+
+// heldUntil returns when the store will again know all that is in use.
+func (s *Store) heldUntil(req *store.Request, now micros) (until micros) {
+	if req.Doubt {
+		keep(s, &s.doubts, req.Key.Trap, &term{lifetime{expires: now + min(req.Lease, doubtTime)}}, now)
+	}
+	if t := s.doubts.Get(req.Key.Trap); t != nil {
+		until = t.expires
+	}
+	// A slot is not charged, so it is spent by waiting until a lease would have freed it.
+	if s.spentAt > 0 && slices.ContainsFunc(req.Limits, func(l store.Limit) bool { return l.Kind == store.Concurrency }) {
+		until = max(until, s.spentAt+req.Lease)
+	}
+	return until
 }
 
 // Elect implements [store.Store].
@@ -105,7 +125,7 @@ func (s *Store) Watch(trap string, notify func(store.Event)) (stop func()) {
 func (s *Store) Len() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.scopes.Len() + s.controls.Len() + s.quotas.Len() + s.elections.Len()
+	return s.scopes.Len() + s.controls.Len() + s.quotas.Len() + s.elections.Len() + s.doubts.Len()
 }
 
 // update runs change under the lock, and delivers its events outside it.

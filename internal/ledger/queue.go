@@ -70,14 +70,15 @@ func (v *visit) loadFront(x *exchange) {
 }
 
 // advance counts what comes before rank, which must not precede the last one.
-func (v *visit) advance(x *exchange, rank store.Rank) {
+// A call that will not queue loses every tie.
+func (v *visit) advance(x *exchange, rank store.Rank, queues bool) {
 	f := &v.front
 	if len(f.rivals) == 0 {
 		return
 	}
 	before := func(r store.Rank, id string) bool {
 		order := compareRanks(r, rank)
-		return order < 0 || order == 0 && (id < x.req.Holder || x.req.Holder == "")
+		return order < 0 || order == 0 && (id < x.req.Holder || !queues)
 	}
 	clear(f.maybe)
 	for i := range f.rivals {

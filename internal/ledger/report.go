@@ -29,9 +29,9 @@ func (x *exchange) applyReport(v *visit) {
 		}
 		var charged int64
 		for _, charge := range req.Charges {
-			if at := x.now - charge.Age; charge.Seq > applied && charge.Cost[i] > 0 {
+			if at := x.now - charge.Age; charge.Seq > applied {
 				charged += charge.Cost[i]
-				if at >= floor {
+				if at >= floor && charge.Cost[i] > 0 {
 					m.charge(c, at, charge.Cost[i])
 				}
 			}

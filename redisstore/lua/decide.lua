@@ -160,9 +160,9 @@ local function decide(reply)
     if bulk then
       j.outcome, queued = BEHIND, true
     elseif not (repeated and own.was.granted:sub(n, n) == 'y') then
-      advance(own, priority, since)
+      advance(own, priority, since, patience > 0)
       turn = not line and not own.any and max(since, own.scope.servedAt + 1) or now + 1
-      if pool then advance(pool, priority, turn) end
+      if pool then advance(pool, priority, turn, patience > 0) end
       judge(j, cost, headroom, mine)
       if j.outcome == GRANTED and (line or not writing and holder ~= '') then refuse(j, BEHIND, 1, 0) end
       if j.outcome == GRANTED and gate.probeRound > 0 and not probe then

@@ -39,7 +39,7 @@ if now == 0 then
 end
 
 local header = decode(call('GET', KEYS[1]), KEYS[1])
-  or { v = FORMAT, born = now, now = now, offset = 0, expires = 0, stamp = 0, checkedAt = 0, lostAt = 0 }
+  or { v = FORMAT, born = now, now = now, offset = 0, expires = 0, stamp = 0, checkedAt = 0, lostAt = 0, heldUntil = 0 }
 
 -- A clock that steps back is carried on from where it was.
 header.offset = max(header.offset, header.now - now)

@@ -39,11 +39,11 @@ local function addCost(sum, rival, cost)
 end
 
 -- advance counts what comes before a rank, which must not precede the last one.
-local function advance(v, priority, since)
+local function advance(v, priority, since, queues)
   if #v.rivals == 0 then return end
   local function before(p, s, id)
     if p ~= priority then return p > priority end
-    return s < since or s == since and (id < holder or holder == '')
+    return s < since or s == since and (id < holder or not queues)
   end
   local maybe = zeros()
   for _, r in ipairs(v.rivals) do

@@ -32,9 +32,9 @@ local function applyReport(v)
     end
     for _, charge in ipairs(req.charges or NONE) do
       local seq, at, n = charge[1], now - charge[2], charge[2 + i]
-      if seq > applied and n > 0 then
+      if seq > applied then
         charged = charged + n
-        if at >= void then c.meter.charge(c, at, n) end
+        if at >= void and n > 0 then c.meter.charge(c, at, n) end
       end
     end
     for _, fix in ipairs(req.corrections or NONE) do

@@ -8,6 +8,8 @@
 -- Reply      the header's birth and expiry, then for each request an error, or
 --            packed doubles as reply.go reads them
 
+local DOUBT_TIME = 2000000
+
 local keptUntil = 0 -- the header must outlive every scope
 
 local function newVisit(k, path, limits, g, promised)
@@ -148,7 +150,7 @@ local function exchange(reply)
     loadFront(v)
   end
   for _, c in ipairs(counters) do c.meter.age(c) end
-  recovery = recoveryLeft(visits)
+  recovery = max(recoveryLeft(visits), header.heldUntil - now)
   decide(reply)
   if writing and req.spare then lend() end
   for _, c in ipairs(req.report and counters or NONE) do reply[#reply + 1] = struct.pack('<dddd', usageOf(c)) end
@@ -159,7 +161,7 @@ local function answer(k)
   local controls = open(k)
   local own, pool = visits[1], visits[2]
   writing, retry, recalled = holder ~= '' and not (own.was and own.was.seq >= req.seq), FOREVER, false
-  if req.doubt then header.lostAt = now end
+  if req.doubt then header.heldUntil = now + min(lease, DOUBT_TIME) end
 
   local lost, wasCleared = false, writing and req.ackedSeq > 0
   for _, v in ipairs(writing and visits or NONE) do
