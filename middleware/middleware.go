@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/speedtrap/speedtrap"
 )
@@ -31,7 +32,7 @@ type Config struct {
 
 	// Anonymous admits the requests that have no token, keyed by client address,
 	// or for IPv6 by its /64. It has a name of its own, so that an address never
-	// shares a count with a token, and should have no Quota limit.
+	// shares a count with a token, and must have no Quota limit.
 	//
 	// If it is nil, such requests get [ErrNoToken].
 	Anonymous *speedtrap.Trap
@@ -55,6 +56,12 @@ func New(cfg Config) (*Guard, error) {
 	case cfg.Trap != nil && cfg.Anonymous != nil && cfg.Trap.Name() == cfg.Anonymous.Name():
 		return nil, fmt.Errorf("middleware: Config.Anonymous is named %q, as Config.Trap is; want a trap of another name", cfg.Trap.Name())
 	}
+	if l, ok := find(cfg.Trap, "Concurrency"); ok {
+		return nil, fmt.Errorf("middleware: Config.Trap has %v; a guard does not follow a request to its end", l)
+	}
+	if l, ok := find(cfg.Anonymous, "Concurrency", "Quota"); ok {
+		return nil, fmt.Errorf("middleware: Config.Anonymous has %v; want only limits that refill", l)
+	}
 	for i, p := range cfg.TrustedProxies {
 		if !p.IsValid() || p.Addr().Is4In6() {
 			return nil, fmt.Errorf("middleware: Config.TrustedProxies[%d] is %v; want a prefix such as 10.0.0.0/8", i, p)
@@ -68,6 +75,18 @@ func New(cfg Config) (*Guard, error) {
 		cfg.OnError = WriteError
 	}
 	return &Guard{cfg}, nil
+}
+
+// find returns a limit of trap that one of the constructors made.
+func find(trap *speedtrap.Trap, constructors ...string) (speedtrap.Limit, bool) {
+	if trap != nil {
+		for _, l := range trap.Limits() {
+			if name, _, _ := strings.Cut(l.String(), "("); slices.Contains(constructors, name) {
+				return l, true
+			}
+		}
+	}
+	return speedtrap.Limit{}, false
 }
 
 // Wrap returns a handler that calls next for the requests that are admitted.

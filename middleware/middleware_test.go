@@ -291,6 +291,8 @@ func TestNewNamesTheBadField(t *testing.T) {
 	for want, cfg := range map[string]middleware.Config{
 		"Config.Trap and Config.Anonymous are nil": {},
 		`Config.Anonymous is named "api"`:          {Trap: trap, Anonymous: trap.For("anonymous")},
+		"Config.Trap has Concurrency(2)":           {Trap: trap.For("a", speedtrap.Concurrency(2))},
+		"Config.Anonymous has Quota()":             {Anonymous: trap.For("a", speedtrap.Quota())},
 		"TrustedProxies[0] is invalid Prefix":      {Trap: trap, TrustedProxies: []netip.Prefix{{}}},
 		"TrustedProxies[0] is ::ffff:10.0.0.0/104": {Trap: trap, TrustedProxies: []netip.Prefix{netip.MustParsePrefix("::ffff:10.0.0.0/104")}},
 	} {

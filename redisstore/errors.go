@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"strings"
 
 	"github.com/redis/go-redis/v9"
 
@@ -27,6 +28,12 @@ func passing(err error) bool { return fromRedis(err) && passingCodes.MatchString
 
 // classify marks the errors that are Redis's considered answer as lasting.
 func classify(err error) error {
+	if fromRedis(err) {
+		// Redis repeats the arguments of a command that it does not know, AUTH's too.
+		if text, _, echoed := strings.Cut(err.Error(), ", with args beginning"); echoed {
+			return fmt.Errorf("redis: %s (%w)", text, store.ErrLasting)
+		}
+	}
 	switch {
 	case err == nil, errors.Is(err, store.ErrLasting):
 		return err
