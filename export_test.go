@@ -4,5 +4,5 @@ package speedtrap
 func (t *Trap) Lanes() int {
 	t.engine.mu.RLock()
 	defer t.engine.mu.RUnlock()
-	return len(t.engine.lanes)
+	return t.engine.lanes.Len()
 }

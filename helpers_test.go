@@ -36,7 +36,10 @@ func play(t *testing.T, story func(s *scene)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		s := &scene{T: t, store: &countingStore{Store: memstore.New()}, began: time.Now()}
-		t.Cleanup(s.jobs.Wait)
+		t.Cleanup(func() {
+			s.jobs.Wait()
+			time.Sleep(time.Minute) // for the last reports of calls that outlived Close
+		})
 		story(s)
 	})
 }
@@ -191,13 +194,13 @@ func (j *job) ranAt() time.Duration {
 }
 
 // speeding returns the SpeedingError that err must hold.
-func speeding(t testing.TB, err error) *speedtrap.SpeedingError {
+func speeding(t testing.TB, err error) speedtrap.SpeedingError {
 	t.Helper()
 	var ticket *speedtrap.SpeedingError
 	require.ErrorAs(t, err, &ticket)
 	require.ErrorIs(t, err, speedtrap.ErrSpeeding)
 	require.Positive(t, ticket.WaitTime)
-	return ticket
+	return *ticket
 }
 
 // A countingStore counts the requests that traps make.
