@@ -1,0 +1,83 @@
+package examples_test
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/speedtrap/speedtrap"
+	"github.com/speedtrap/speedtrap/internal/apitest"
+	"github.com/speedtrap/speedtrap/internal/redistest"
+	"github.com/speedtrap/speedtrap/memstore"
+	"github.com/speedtrap/speedtrap/redisstore"
+)
+
+func TestReadmeUnderAnSDK(t *testing.T) {
+	addr := redistest.Start(t).Addr
+	api := apitest.NewSliding(apitest.Config{Max: 100, Window: time.Second})
+	defer api.Close()
+
+	rdb := redis.NewClient(&redis.Options{Addr: addr}) // or Sentinel, or Cluster
+	trap, err := speedtrap.New(speedtrap.Config{
+		Name:   "payments",
+		Store:  redisstore.New(rdb),
+		Limits: []speedtrap.Limit{speedtrap.PerSecond(100), speedtrap.Concurrency(20)},
+		Mode:   speedtrap.Queue,
+	})
+	client := &http.Client{Transport: &speedtrap.Transport{Trap: trap}} // give this to the SDK
+
+	require.NoError(t, err)
+	defer rdb.Close()
+	defer trap.Close()
+	resp, err := client.Get(api.URL)
+	require.NoError(t, err)
+	defer resp.Body.Close()
+	assert.Equal(t, http.StatusOK, resp.StatusCode)
+}
+
+func TestReadmeAroundAFunction(t *testing.T) {
+	trap, err := speedtrap.New(speedtrap.Config{Name: "mail", Store: memstore.New(), Limits: []speedtrap.Limit{speedtrap.PerHour(5)}})
+	require.NoError(t, err)
+	defer trap.Close()
+	ctx, tenant, send := t.Context(), "acme", func(context.Context) error { return nil }
+	var waits []time.Duration
+	retryIn := func(d time.Duration) { waits = append(waits, d) }
+
+	for range 2 {
+		err := trap.For(tenant).Run(ctx, send, speedtrap.Cost(3))
+		if ticket, ok := errors.AsType[*speedtrap.SpeedingError](err); ok {
+			retryIn(ticket.WaitTime)
+		}
+	}
+
+	require.Len(t, waits, 1)
+	assert.InDelta(t, time.Hour, waits[0], float64(time.Minute))
+}
+
+func TestReadmeOnlyWatching(t *testing.T) {
+	var log strings.Builder
+	store, logger := memstore.New(), slog.New(slog.NewTextHandler(&log, nil))
+
+	trap, err := speedtrap.New(speedtrap.Config{
+		Name:   "search",
+		Store:  store,
+		Limits: []speedtrap.Limit{speedtrap.PerMinute(30)},
+		Mode:   speedtrap.LetOffWithAWarning,
+		Logger: logger, // or OnExceeded
+	})
+
+	require.NoError(t, err)
+	defer trap.Close()
+	for range 31 {
+		require.NoError(t, trap.Run(t.Context(), func(context.Context) error { return nil }))
+	}
+	assert.Equal(t, 1, strings.Count(log.String(), "did not fit"))
+}
