@@ -57,15 +57,12 @@ func (a *app) print(result fmt.Stringer) error {
 var (
 	// A URL that was given in the wrong place is quoted by the error about it.
 	quotedURL = regexp.MustCompile(`://[^\s"]*[@?][^\s"]*`)
-	// Redis repeats the arguments of a command that it lacks, even of AUTH.
-	echoedArgs = regexp.MustCompile(`, with args beginning with.*`)
 )
 
 // explain returns an error's text on one line, without the credentials that
 // other packages put in theirs.
 func explain(err error) string {
 	s := strings.ReplaceAll(err.Error(), "\n", " ")
-	s = echoedArgs.ReplaceAllString(s, "")
 	s = quotedURL.ReplaceAllString(s, "://...")
 	return strings.ReplaceAll(s, "speedtrap: ", "")
 }
