@@ -95,10 +95,17 @@ func (x *exchange) decide() {
 	}
 	if x.writing {
 		own.record.line, own.record.granted = line, granted
-		if pool := x.pool(); pool != nil && pool.was != nil && len(pool.was.line) > 0 && len(pool.record.line) == 0 && !pool.progress {
-			pool.freed = true // the key has left the pool's queue unserved
+		if pool := x.pool(); pool != nil && pool.servedAt < x.now && pool.fellBack() {
+			pool.freed = true
 		}
 	}
+}
+
+// fellBack reports whether the holder has left the queue or moved back in it, so
+// that others may have set their timers too late.
+func (v *visit) fellBack() bool {
+	return v.was != nil && len(v.was.line) > 0 &&
+		(len(v.record.line) == 0 || compareRanks(v.was.line[0].rank, v.record.line[0].rank) < 0)
 }
 
 func (x *exchange) pool() *visit {

@@ -199,6 +199,11 @@ local function decide(reply)
   end
   if writing then
     own.record.line, own.record.granted = line, granted
-    if pool and pool.was and pool.was.line and not pool.record.line and not pool.progress then pool.freed = true end
+    local was, is = pool and pool.was and pool.was.line, pool and pool.record.line
+    if was and pool.scope.servedAt < now then
+      was, is = was[1], is and is[1]
+      local fellBack = not is or was.priority > is.priority or was.priority == is.priority and was.since < is.since
+      pool.freed = pool.freed or fellBack
+    end
   end
 end
