@@ -27,8 +27,8 @@ func TestEachProviderCaseReachesAnotherProcess(t *testing.T) {
 		Headers map[string]string
 		Want    struct {
 			Throttled bool
-			PauseMS   *time.Duration `json:"pause_ms"`
-			AtMost    bool           `json:"at_most"`
+			Millis    *int64 `json:"pause_ms"`
+			AtMost    bool   `json:"at_most"`
 		}
 	}
 	data, err := os.ReadFile("testdata/cases.json")
@@ -51,7 +51,7 @@ func TestEachProviderCaseReachesAnotherProcess(t *testing.T) {
 
 			require.NoError(s, s.fetch(api.behind(s.queueing())))
 			pause := time.Since(c.Now).Round(ms)
-			switch want := c.Want.PauseMS; {
+			switch want := c.Want.Millis; {
 			case want == nil && refused:
 				assert.True(s, 750*ms <= pause && pause <= 10*sec, "backed off for %v. %s", pause, c.Why)
 			case want == nil:
@@ -59,9 +59,9 @@ func TestEachProviderCaseReachesAnotherProcess(t *testing.T) {
 			case *want == 0 && refused:
 				assert.LessOrEqual(s, pause, 1250*ms, "one step of backoff at most. %s", c.Why)
 			case c.Want.AtMost:
-				assert.True(s, 0 < pause && pause <= *want*ms, "paused for %v. %s", pause, c.Why)
+				assert.True(s, 0 < pause && pause <= time.Duration(*want)*ms, "paused for %v. %s", pause, c.Why)
 			default:
-				assert.Equal(s, *want*ms, pause, c.Why)
+				assert.Equal(s, time.Duration(*want)*ms, pause, c.Why)
 			}
 		})
 	}

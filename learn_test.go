@@ -139,6 +139,18 @@ func TestFirstCallThatFailsIsFollowedByOneMore(t *testing.T) {
 	})
 }
 
+func TestServerErrorIsNotTheFirstAnswer(t *testing.T) {
+	play(t, func(s *scene) {
+		api := s.upstream(func(n int, _ *http.Request) *http.Response {
+			return respondAfter(sec, []int{502, 200, 200, 200}[n])
+		})
+		s.spawnFetches(2, api.behind(s.queueing()), api.behind(s.queueing()))()
+		came := api.arrivals()
+		assert.Less(s, came[1], 2*sec)
+		assert.Equal(s, []time.Duration{came[1] + sec, came[1] + sec}, came[2:])
+	})
+}
+
 func TestBudgetIsSharedAndAllowsForCallsInFlight(t *testing.T) {
 	play(t, func(s *scene) {
 		require.NoError(s, s.fetch(s.scripted(withBudget(5, 30)).behind(s.rejecting())))

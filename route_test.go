@@ -114,7 +114,7 @@ func TestExemptRouteIsNeitherCountedNorHeard(t *testing.T) {
 		_, err = client.Get(upstreamURL + "health/live")
 		require.NoError(s, err)
 		_, err = client.Get(upstreamURL + "health/../download")
-		speeding(s, err)
+		assert.ErrorIs(s, err, speedtrap.ErrSpeeding)
 	})
 }
 

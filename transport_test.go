@@ -121,9 +121,9 @@ func (s *scene) fetch(via http.RoundTripper, opts ...speedtrap.Option) error {
 }
 
 // fetched makes n GETs in turn, and returns how many got a response.
-func (s *scene) fetched(n int, via http.RoundTripper, opts ...speedtrap.Option) (answered int) {
+func (s *scene) fetched(n int, via http.RoundTripper) (answered int) {
 	for range n {
-		if s.fetch(via, opts...) == nil {
+		if s.fetch(via) == nil {
 			answered++
 		}
 	}

@@ -77,6 +77,20 @@ func TestWhenARequestIsCharged(t *testing.T) {
 	}
 }
 
+func TestRequestThatBaseResendsIsChargedTwice(t *testing.T) {
+	play(t, func(s *scene) {
+		trap := s.rejecting(speedtrap.PerMinute(10))
+		require.NoError(s, s.fetch(s.upstream(func(_ int, req *http.Request) *http.Response {
+			for _, step := range []wireStep{wireDial, wireConnect, wireWrite, wireDial, wireConnect, wireWrite} {
+				step(httptrace.ContextClientTrace(req.Context()))
+			}
+			return respond(200)
+		}).behind(trap)))
+		s.at(2 * sec)
+		assert.Equal(s, usage{used: 2, left: 8}, s.usage(trap, 0))
+	})
+}
+
 // realTimeTrap is a trap for tests that use sockets, and so cannot be in a scene.
 func realTimeTrap(t *testing.T, cfg speedtrap.Config) *speedtrap.Trap {
 	t.Helper()
@@ -287,7 +301,7 @@ func TestTransportInsideRun(t *testing.T) {
 		trap, api := s.rejecting(speedtrap.PerMinute(7)), s.scripted()
 		transport := api.behind(trap)
 		transport.Key = speedtrap.ByHost
-		speeding(s, trap.For("tenant").Run(s.Context(), requests(3, transport), speedtrap.Cost(3)))
+		assert.ErrorIs(s, trap.For("tenant").Run(s.Context(), requests(3, transport), speedtrap.Cost(3)), speedtrap.ErrSpeeding)
 		assert.Len(s, api.arrivals(), 2)
 		assert.Equal(s, 6, s.usage(trap.For("tenant"), 0).used)
 		assert.Zero(s, s.usage(trap.For("api.invalid"), 0).used)
@@ -357,7 +371,7 @@ func TestTransportInsideRun(t *testing.T) {
 		kept, err := speedtrap.Do(s.Context(), trap, func(ctx context.Context) (context.Context, error) { return ctx, nil })
 		require.NoError(s, err)
 		s.spawnFunc(trap, lasting(sec))
-		speeding(s, requests(1, s.scripted().behind(trap))(kept))
+		assert.ErrorIs(s, requests(1, s.scripted().behind(trap))(kept), speedtrap.ErrSpeeding)
 	})
 
 	playAs(t, "another trap admits it apart", func(s *scene) {
