@@ -1,0 +1,38 @@
+package sdks
+
+import (
+	"bytes"
+	"cmp"
+	"net/http"
+	"time"
+
+	"github.com/google/go-github/v93/github"
+
+	"github.com/speedtrap/speedtrap"
+)
+
+// newGitHub returns a client for one installation, whose token auth adds. The
+// trap needs no Limits.
+func newGitHub(trap *speedtrap.Trap, installation string, auth http.RoundTripper, opts ...github.ClientOptionsFunc) (*github.Client, error) {
+	budgets := trap.For(installation)
+	transport := &speedtrap.Transport{
+		Base: auth,
+		Routes: []speedtrap.Route{
+			{Pattern: "/", Trap: budgets.For("core")},
+			{Pattern: "/search/", Trap: budgets.For("search")},
+			{Pattern: "/search/code", Trap: budgets.For("code_search")},
+			{Pattern: "/graphql", Trap: budgets.For("graphql")},
+		},
+		Classify: secondaryLimit,
+	}
+	return github.NewClient(append(opts, github.WithTransport(transport), github.WithDisableRateLimitCheck())...)
+}
+
+// secondaryLimit pauses the whole installation for a refusal that only the body tells.
+func secondaryLimit(resp *http.Response, f speedtrap.Feedback) speedtrap.Feedback {
+	suspect := resp.StatusCode == http.StatusForbidden || resp.StatusCode == http.StatusTooManyRequests
+	if suspect && bytes.Contains(speedtrap.PeekBody(resp, 4096), []byte("secondary-rate-limits")) {
+		return speedtrap.Feedback{Refused: true, RetryAfter: cmp.Or(f.RetryAfter, time.Minute), Parent: true}
+	}
+	return f
+}

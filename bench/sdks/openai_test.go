@@ -1,0 +1,68 @@
+package sdks
+
+import (
+	"net/http"
+	"testing"
+
+	"github.com/openai/openai-go/v3"
+	"github.com/openai/openai-go/v3/option"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/speedtrap/speedtrap"
+)
+
+const completion = `{"usage": {"total_tokens": 310}}`
+
+func (m *mock) chat(t *testing.T, trap *speedtrap.Trap, model string, estimate int) error {
+	client := newOpenAI(trap, option.WithBaseURL(m.url), option.WithAPIKey("test"))
+	_, err := chat(impatient(t), trap, client, openai.ChatCompletionNewParams{
+		Model: model, Messages: []openai.ChatCompletionMessageParamUnion{openai.UserMessage("Hello")},
+	}, estimate)
+	return err
+}
+
+func TestOpenAISettlesTheTokensUsed(t *testing.T) {
+	t.Parallel()
+	api := newMock(t, func(w http.ResponseWriter, _ call, _ []call) { reply(w, http.StatusOK, completion) })
+	a, b := twoProcesses(t, openAILimits...)
+	require.NoError(t, api.chat(t, a, "large", 20_000))
+	require.NoError(t, api.chat(t, b, "large", 20_000), "the first estimate was given back")
+
+	limits := status(t, b.For("large")).Limits
+	assert.Equal(t, 2, limits[0].Used)
+	assert.Equal(t, 620, limits[1].Used)
+}
+
+func TestOpenAIFollowsEachModelsTokenHeaders(t *testing.T) {
+	t.Parallel()
+	api := newMock(t, func(w http.ResponseWriter, _ call, _ []call) {
+		w.Header().Set("x-ratelimit-remaining-tokens", "900")
+		w.Header().Set("x-ratelimit-reset-tokens", "58.2s")
+		reply(w, http.StatusOK, completion)
+	})
+	a, b := twoProcesses(t, openAILimits...)
+	require.NoError(t, api.chat(t, a, "large", 1000))
+	status(t, a.For("large")) // returns once the store has heard
+
+	requireSpeeding(t, api.chat(t, b, "large", 1000), speedtrap.ReasonLimit)
+	assert.NoError(t, api.chat(t, b, "large", 800))
+	assert.NoError(t, api.chat(t, b, "small", 1000))
+}
+
+func TestOpenAIRetriesAreCountedAndDoNotMultiply(t *testing.T) {
+	t.Parallel()
+	api := newMock(t, func(w http.ResponseWriter, _ call, _ []call) {
+		w.Header().Set("retry-after-ms", "50")
+		reply(w, http.StatusTooManyRequests, `{"error": {"code": "rate_limit_exceeded"}}`)
+	})
+	trap, _ := twoProcesses(t, openAILimits...)
+	var refusal *openai.Error
+	require.ErrorAs(t, api.chat(t, trap, "large", 1000), &refusal)
+	assert.Equal(t, "rate_limit_exceeded", refusal.Code)
+
+	assert.Len(t, api.calls(), 3)
+	limits := status(t, trap.For("large")).Limits
+	assert.Equal(t, 3, limits[0].Used)
+	assert.Equal(t, 3000, limits[1].Used)
+}
