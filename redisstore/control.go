@@ -19,7 +19,9 @@ func (s *Store) Control(ctx context.Context, key store.Key, c store.Control) err
 	}
 	drained, err := s.order(ctx, s.homes(key), key.Path, c)
 	resumes := c.Op == store.Start || c.Op == store.Reset
-	if err != nil || !(c.Op == store.Drain || resumes && drained || c.Op == store.Reset && key.Path == "") {
+	// Finding the scopes takes a scan, so a key's own Start or Reset does it only if needed.
+	repin := c.Op == store.Drain || resumes && drained || c.Op == store.Reset && key.Path == ""
+	if err != nil || !repin {
 		return err
 	}
 	return s.scan(ctx, key, func(sh shard, names []string) error { return s.pin(ctx, sh, names) })

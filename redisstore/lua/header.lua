@@ -23,7 +23,7 @@ local events = {}
 -- int spells a number for Redis, which would otherwise round it or use an exponent.
 local function int(n) return format('%d', n) end
 
-local function unknownFormat(key) error({ err = 'SPEEDTRAP unknown format version in ' .. key }) end
+local function unknownFormat(key) error('SPEEDTRAP unknown format version in ' .. key, 0) end
 
 local function decode(blob, key)
   if not blob then return nil end
@@ -82,7 +82,7 @@ end
 
 if header.cluster and not input.Cluster then
   -- Its keys would differ from those of other processes, which would double the limit.
-  error({ err = 'SPEEDTRAP this is a Redis Cluster: give redisstore.New the *redis.ClusterClient itself' })
+  error('SPEEDTRAP this is a Redis Cluster: give redisstore.New the *redis.ClusterClient itself', 0)
 end
 
 -- finish keeps the header until at least expires, and announces the events. A
