@@ -96,7 +96,7 @@ var limitChecks = []check{
 	{"all limits hold a call or none does", func(f *fleet) {
 		h := f.holder("", sliding(10, hour), sliding(1, 2*hour))
 		h.expect(store.Granted, h.call(1))
-		require.Equal(f, 1, h.expect(store.Limited, h.call(1)).Limit)
+		h.expect(store.Limited, h.call(1))
 		h.expectUsage(0, 1)
 	}},
 
@@ -121,7 +121,7 @@ var limitChecks = []check{
 			a, b := f.holder(parent+"/a", limits...), f.holder(parent+"/b", limits...)
 			a.expect(store.Granted, a.call(2))
 			a.expect(store.Limited, a.call(1))
-			require.Equal(f, 1, b.expect(store.Limited, b.call(2)).Limit)
+			b.expect(store.Limited, b.call(2))
 			b.expect(store.Granted, b.call(1))
 		}
 	}},

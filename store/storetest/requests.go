@@ -89,6 +89,13 @@ var requestChecks = []check{
 		require.GreaterOrEqual(f, b.grantedAt(b.call(1)), renewed+a.next.Lease)
 	}},
 
+	{"doubt holds admissions while the other holders report", func(f *fleet) {
+		back, other := f.holder("", sliding(10, 1)), f.holder("", sliding(10, 1))
+		back.next.Doubt, back.next.Lease = true, brief
+		doubted := back.sync().Now
+		require.GreaterOrEqual(f, other.grantedAt(other.call(1)), doubted+brief)
+	}},
+
 	{"expiry is not a loss", func(f *fleet) {
 		h := f.holder("", sliding(1, brief))
 		h.next.Lease = brief
