@@ -17,7 +17,7 @@ import (
 func (t *Trap) Stop(ctx context.Context) error { return t.control(ctx, store.Control{Op: store.Stop}) }
 
 // Drain is a [Trap.Stop] that lets what is left of the limits be used up first,
-// with no refill.
+// with no refill. It replaces an earlier Stop of the same key.
 func (t *Trap) Drain(ctx context.Context) error {
 	return t.control(ctx, store.Control{Op: store.Drain})
 }

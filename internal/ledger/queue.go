@@ -117,21 +117,25 @@ func (x *exchange) addCost(sum store.Amounts, h *holder, cost store.Amounts) {
 
 // wake names the holders that should ask again: after progress those that have
 // no timer, and after an unforeseen gain all. It stops where the holds leave no
-// room, since their end will be progress again.
+// room, since their end will be progress again. A holder that has just become
+// first is always told, as its timer allowed for calls that may not have run.
 func (v *visit) wake(x *exchange) []string {
-	if !v.progress && !v.freed {
+	rivals := v.front.rivals
+	leads := func(h *holder) bool { return h != nil && len(h.line) > 0 && byFirstWaiter(h, rivals[0].holder) < 0 }
+	if len(rivals) == 0 {
 		return nil
 	}
+	handover := leads(v.was) && !leads(v.record)
 	var woken []string
 	demand := make(store.Amounts, len(x.ids))
-	for n, r := range v.front.rivals {
+	for n, r := range rivals {
 		x.addCost(demand, r.holder, r.line[0].cost)
 		for _, i := range v.limits {
 			if c := x.counters[i]; n > 0 && c.capped() && c.held+demand[i] > c.limit.Max {
 				return woken
 			}
 		}
-		if r.parked || v.freed {
+		if r.parked && v.progress || v.freed || handover && n == 0 {
 			woken = append(woken, r.id)
 		}
 	}

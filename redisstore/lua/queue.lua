@@ -67,7 +67,9 @@ end
 
 -- wake names the holders that should ask again.
 local function wake(v)
-  if #v.rivals == 0 or not (v.progress or v.freed) then return NONE end
+  if #v.rivals == 0 then return NONE end
+  local second = queueMember(v.rivals[1], v.rivals[1].id)
+  local handover = (queueMember(v.was, holder) or second) < second and (queueMember(v.record, holder) or second) >= second
   local woken, demand = {}, zeros()
   for n, r in ipairs(v.rivals) do
     addCost(demand, r, r.line[1].cost)
@@ -75,7 +77,7 @@ local function wake(v)
       local c = counters[i]
       if n > 1 and capped(c) and c.held + demand[i] > c.max then return woken end
     end
-    if r.parked or v.freed then woken[#woken + 1] = r.id end
+    if r.parked and v.progress or v.freed or handover and n == 1 then woken[#woken + 1] = r.id end
   end
   return woken
 end
