@@ -1,17 +1,18 @@
 package fleet
 
 import (
+	"context"
 	"net/http"
 	"net/http/httptest"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/speedtrap/speedtrap"
-	"github.com/speedtrap/speedtrap/internal/apitest"
 )
 
 // slack is what a busy machine may add to a delay of one lease. It is less than
@@ -96,29 +97,46 @@ func TestKilledWhileProbing(t *testing.T) {
 	assert.GreaterOrEqual(t, arrivals[1].At.Sub(arrivals[0].At), config.Latency, "the rest wait for the new probe's answer")
 }
 
+// spinner is a limiter that makes empty calls without a break until it finds that
+// it was frozen, and sends its request as the first call after that. A caller
+// that waited for the network would wake behind the trap's own timers, and never
+// be offered a stale permit.
+type spinner struct {
+	trap  *speedtrap.Trap
+	base  http.RoundTripper
+	lease time.Duration
+}
+
+func newSpinner(job Job, rdb redis.UniversalClient, base http.RoundTripper) (http.RoundTripper, error) {
+	trap, err := job.Trap(rdb)
+	return spinner{trap, base, job.Lease}, err
+}
+
+func (s spinner) RoundTrip(req *http.Request) (*http.Response, error) {
+	for last, now := time.Now(), time.Now(); now.Sub(last) < s.lease; last, now = now, time.Now() {
+		if err := s.trap.Run(req.Context(), func(context.Context) error { return nil }); err != nil {
+			return nil, err
+		}
+	}
+	return speedtrap.Do(req.Context(), s.trap, func(context.Context) (*http.Response, error) { return s.base.RoundTrip(req) })
+}
+
 func TestFrozenProcessSpendsNoStalePermits(t *testing.T) {
 	t.Parallel()
-	const limit, window = 1_000_000, 2 * time.Second
-	api := sliding(t, apitest.Config{Max: limit, Window: window, MaxLag: apitest.None, Latency: apitest.None})
+	const limit, window = 1_000_000_000, 2 * time.Second
+	api := sliding(t, StrictAPI)
 	job := newJob(t, api.URL)
-	job.Callers, job.Rate, job.Lease = 4, Rate{Max: limit, Window: window}, 2*time.Second
+	job.Limiter, job.Callers, job.Rate, job.Lease = "spinner", 1, Rate{Max: limit, Window: window}, 2*time.Second
 	trap := join(t, job)
 
 	worker := start(t, 1, job).Workers[0]
-	require.NoError(t, await("the worker to freeze with permits held ahead", func() bool {
-		require.NoError(t, worker.Thaw())
-		time.Sleep(300 * time.Millisecond)
-		require.NoError(t, worker.Freeze())
-		status, err := trap.Status(t.Context())
-		return err == nil && status.Limits[0].Held > 10*job.Callers
-	}))
+	awaitStatus(t, trap, "the worker to hold permits ahead", func(s speedtrap.Status) bool { return s.Limits[0].Held > 10_000 })
+	require.NoError(t, worker.Freeze())
 	awaitStatus(t, trap, "its permits to lapse and age out", func(s speedtrap.Status) bool { return s.Limits[0].Left == limit })
 
 	taken := time.Now()
 	_, err := trap.Take(t.Context(), speedtrap.Cost(limit))
 	require.NoError(t, err)
 	require.NoError(t, worker.Thaw())
-	arrivals := awaitArrivals(t, api, len(api.Arrivals())+100)
-	// A call that was admitted just before the freeze is beyond recall.
-	assert.LessOrEqual(t, between(arrivals, taken, taken.Add(window)), job.Callers, "calls while another had the whole limit")
+	assert.Greater(t, awaitArrivals(t, api, 1)[0].At.Sub(taken), window, "no call while another has the whole limit")
 }

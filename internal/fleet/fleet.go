@@ -160,7 +160,7 @@ func (w *Worker) Thaw() error { return w.cmd.Process.Signal(syscall.SIGCONT) }
 
 // await polls until done, and names what it waited for if that takes too long.
 func await(what string, done func() bool) error {
-	for start := time.Now(); !done(); time.Sleep(5 * time.Millisecond) {
+	for start := time.Now(); !done(); time.Sleep(10 * time.Millisecond) {
 		if time.Since(start) > patience {
 			return fmt.Errorf("fleet: waited %v for %s", patience, what)
 		}

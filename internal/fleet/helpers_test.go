@@ -21,7 +21,7 @@ const (
 )
 
 func TestMain(m *testing.M) {
-	Main(nil)
+	Main(map[string]Limiter{"spinner": newSpinner})
 	// The tests mostly sleep, so the number of cores says little about how many
 	// can run at once. The command line, which m.Run reads, still overrides this.
 	if err := flag.Set("test.parallel", "4"); err != nil {
@@ -89,8 +89,12 @@ func between(arrivals []apitest.Arrival, from, to time.Time) (n int) {
 
 // peak returns the most arrivals in any span of the window.
 func peak(arrivals []apitest.Arrival, window time.Duration) (most int) {
-	for _, a := range arrivals {
-		most = max(most, between(arrivals, a.At, a.At.Add(window)))
+	first := 0
+	for last, a := range arrivals {
+		for a.At.Sub(arrivals[first].At) >= window {
+			first++
+		}
+		most = max(most, last-first+1)
 	}
 	return most
 }

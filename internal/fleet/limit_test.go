@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -99,7 +100,8 @@ func TestNoCallerStarves(t *testing.T) {
 	// A wait is measured in calls that went first, which a slow machine does not add to.
 	longest := 0
 	for i, c := range calls {
-		longest = max(longest, len(where(calls[:i], func(first Call) bool { return first.Admitted.After(c.Asked) })))
+		before, _ := slices.BinarySearchFunc(calls, c.Asked, func(c Call, at time.Time) int { return c.Admitted.Compare(at) })
+		longest = max(longest, i-before)
 	}
 	assert.LessOrEqual(t, longest, 3*config.Max, "the longest wait, against three seconds' worth")
 }

@@ -25,7 +25,7 @@ const workerEnv = "SPEEDTRAP_FLEET_WORKER"
 type ready struct{}
 
 // A Limiter returns a RoundTripper that passes requests on to base as the job's
-// limits allow.
+// limits allow. If that is an io.Closer, it is closed when the worker stops.
 type Limiter func(job Job, rdb redis.UniversalClient, base http.RoundTripper) (http.RoundTripper, error)
 
 // Main returns at once, unless this process is a worker: then it does its job
@@ -67,12 +67,21 @@ func work(limiters map[string]Limiter) error {
 			return err
 		}
 	}
+	if closer, ok := w.client.Transport.(io.Closer); ok {
+		return closer.Close()
+	}
 	return nil
 }
 
+// closingTransport closes its trap, or what the worker held would delay the
+// others for a lease.
+type closingTransport struct{ *speedtrap.Transport }
+
+func (t closingTransport) Close() error { return t.Trap.Close() }
+
 func trapped(job Job, rdb redis.UniversalClient, base http.RoundTripper) (http.RoundTripper, error) {
 	trap, err := job.Trap(rdb)
-	return &speedtrap.Transport{Trap: trap, Base: base}, err
+	return closingTransport{&speedtrap.Transport{Trap: trap, Base: base}}, err
 }
 
 type worker struct {
