@@ -60,7 +60,7 @@ func (e *engine) admit(ctx context.Context, p *plan, via door) (*call, error) {
 		e.decided(ctx, &a, Decision{Name: e.Name, Err: a.err, LetOff: letOff && a.err != nil, Waited: a.waited.Duration()})
 	}
 	if a.err != nil && letOff {
-		return &call{Context: ctx, engine: e, plan: p}, nil
+		return e.newCall(ctx, p, via), nil
 	}
 	if c := a.call; c != nil && !a.begun && via != viaTransport {
 		c.lane.locked(func(l *lane, now micros) { l.beginLocked(c, now) })
@@ -82,10 +82,11 @@ func (e *engine) seek(ctx context.Context, p *plan, via door, a *admission) {
 		if a.err = ctx.Err(); a.err != nil {
 			return
 		}
-		now := e.now()
+		c, now := e.newCall(ctx, p, via), e.now()
 		l := e.lockLane(p)
 		if l.spare.covers(p, now) {
-			a.call = l.startFromSpareLocked(ctx, p, via, now)
+			a.call = c
+			l.startFromSpareLocked(c, now)
 			if a.begun = e.Hooks.Decided == nil; a.begun { // saves taking the lock again
 				l.beginLocked(a.call, now)
 			}
@@ -99,7 +100,7 @@ func (e *engine) seek(ctx context.Context, p *plan, via door, a *admission) {
 			l.mu.Unlock()
 			a.err = errReplan
 		} else {
-			w := l.enqueueLocked(ctx, p, via, a.first, now)
+			w := l.enqueueLocked(c, a.first, now)
 			l.mu.Unlock()
 			a.first = w
 			l.await(w, a)

@@ -22,7 +22,7 @@ type call struct {
 	context.Context
 	engine *engine
 	plan   *plan
-	lane   *lane // nil if it was let off, and holds nothing
+	lane   *lane // nil until it starts, and for good if it was let off
 
 	latest atomic.Pointer[call] // of the round trips inside it: this call itself, for the first
 
@@ -33,6 +33,7 @@ type call struct {
 	at         micros // when its rate part is, or was, charged
 	prev, next *call  // in lane.lagging[lag], while lagging
 	slotUsers  int32  // Run and the round trips inside it
+	via        door
 	held       part
 	lag        lagKind
 	lagging    bool
@@ -66,19 +67,21 @@ func enclosing(ctx context.Context, match func(*call) bool) *call {
 // latestTrip returns the call that the API has most recently been sent for c.
 func (c *call) latestTrip() *call { return cmp.Or(c.latest.Load(), c) }
 
-// startLocked makes a call that holds p's cost.
-func (l *lane) startLocked(ctx context.Context, p *plan, via door, now, storeNow micros) *call {
-	c := &call{
-		Context: ctx, engine: l.engine, plan: p, lane: l, cost: p.cost,
-		admitted: now, admittedAt: storeNow, held: allParts, slotUsers: 1, sending: via == viaTransport,
-	}
-	if via == viaTake {
+// newCall makes a call that holds nothing yet. It is kept apart from startLocked
+// so that a busy lane is not locked while memory is allocated.
+func (e *engine) newCall(ctx context.Context, p *plan, via door) *call {
+	return &call{Context: ctx, engine: e, plan: p, via: via, cost: p.cost, sending: via == viaTransport}
+}
+
+// startLocked makes c hold its cost.
+func (l *lane) startLocked(c *call, now, storeNow micros) {
+	c.lane, c.admitted, c.admittedAt, c.held, c.slotUsers = l, now, storeNow, allParts, 1
+	if c.via == viaTake {
 		c.held &^= slotPart
 	}
-	l.held.Add(p.cost)
+	l.held.Add(c.cost)
 	l.holding++
 	l.usedAt = now
-	return c
 }
 
 // beginLocked starts c's MaxLag, as nothing more stands between c and its caller.

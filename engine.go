@@ -32,9 +32,10 @@ type engine struct {
 	end       context.CancelFunc
 	stopWatch func()
 
-	mu      sync.RWMutex // guards the next two
-	lanes   shrinking.Map[laneID, *lane]
-	holders shrinking.Map[string, *lane]
+	mu       sync.RWMutex // guards the next three
+	lanes    shrinking.Map[laneID, *lane]
+	holders  shrinking.Map[string, *lane]
+	families shrinking.Map[string, *lane] // the youngest lane of each first key
 
 	serial  atomic.Int64 // numbers lanes and waiters
 	backlog backlog
@@ -124,6 +125,10 @@ func (e *engine) lane(id laneID, p *policy) *lane {
 	}
 	e.lanes.Set(id, l)
 	e.holders.Set(l.holder, l)
+	if l.elder = e.families.Get(l.key.First()); l.elder != nil {
+		l.elder.younger = l
+	}
+	e.families.Set(l.key.First(), l)
 	return l
 }
 
@@ -132,6 +137,18 @@ func (e *engine) forget(l *lane) {
 	defer e.mu.Unlock()
 	e.lanes.Delete(l.id)
 	e.holders.Delete(l.holder)
+	if l.elder != nil {
+		l.elder.younger = l.younger
+	}
+	switch {
+	case l.younger != nil:
+		l.younger.elder = l.elder
+	case l.elder != nil:
+		e.families.Set(l.key.First(), l.elder)
+	default:
+		e.families.Delete(l.key.First())
+	}
+	l.elder, l.younger = nil, nil
 }
 
 // eachLane calls f, under the lane's lock, for the lanes of path and below.
@@ -139,9 +156,15 @@ func (e *engine) eachLane(path string, f func(l *lane, now micros)) {
 	key := store.Key{Trap: e.Name, Path: path}
 	var lanes []*lane
 	e.mu.RLock()
-	for _, l := range e.holders.All() {
-		if key.Covers(l.key) {
+	if path == "" {
+		for _, l := range e.holders.All() {
 			lanes = append(lanes, l)
+		}
+	} else {
+		for l := e.families.Get(key.First()); l != nil; l = l.elder {
+			if key.Covers(l.key) {
+				lanes = append(lanes, l)
+			}
 		}
 	}
 	e.mu.RUnlock()

@@ -153,7 +153,7 @@ func (l *lane) askLocked(x *exchange) (plain bool) {
 			asks, x.asked = append(asks, ask), append(x.asked, w)
 			x.req.Report = x.req.Report || p.status != nil
 			plain = plain && p.status == nil && p.headroom == 0 && p.use != store.Look
-		case w.giveUp == 0 && !w.judged: // it has no place to keep, and is asked for next time
+		case !w.judged && !w.listed: // it is not known to have to wait, and is asked for next time
 		case asks[last].Bulk > 0:
 			asks[last].Bulk++
 			asks[last].Last = rank(w)
@@ -185,6 +185,7 @@ func (l *lane) replyLocked(x *exchange, r *store.Reply, now micros) {
 		a.acknowledge(r, now, func(micros, store.Amounts) {})
 	}
 
+	l.unhurried = x.busy && r.Waiting == 0 && !e.closed()
 	head, lastRefused := l.verdictsLocked(x, r, now)
 	if r.Spare != nil {
 		a.behind = true // until they are back
@@ -246,10 +247,10 @@ func (l *lane) verdictsLocked(x *exchange, r *store.Reply, now micros) (head *wa
 			*w.plan.status = e.status(l.policy, r, v)
 		}
 		switch {
-		case v.Queued && e.Mode == LetOffWithAWarning && w.via != viaReady:
+		case v.Queued && e.Mode == LetOffWithAWarning && w.call.via != viaReady:
 			// Reject would wait for the API's first answer, not refuse.
 			l.news.left = true
-			l.finishLocked(w, nil, e.refusal(v), false)
+			l.finishLocked(w, e.refusal(v), false)
 		case v.Queued:
 			if !w.judged || w.verdict.Outcome != v.Outcome {
 				w.wake()
@@ -263,7 +264,7 @@ func (l *lane) verdictsLocked(x *exchange, r *store.Reply, now micros) (head *wa
 			l.syncByLocked(w.recheckAt, now)
 		default:
 			left := l.news.left || w.judged
-			l.finishLocked(w, nil, e.refusal(v), true)
+			l.finishLocked(w, e.refusal(v), true)
 			l.news.left = left
 			if w.giveUp == 0 && v.Outcome > store.Learning && (!l.policy.quota || v.Outcome == store.Limited) {
 				last = refused{plan: w.plan, verdict: v, at: now}
@@ -279,13 +280,13 @@ func (l *lane) verdictsLocked(x *exchange, r *store.Reply, now micros) (head *wa
 
 // grantLocked starts the call of a waiter that the store has admitted.
 func (l *lane) grantLocked(x *exchange, r *store.Reply, w *waiter, now micros) {
-	c := &call{}
+	c := w.call
 	if p := w.plan; p.use != store.Look {
 		storeNow := r.Now
 		if x.account == l.local {
 			storeNow = 0
 		}
-		c = l.startLocked(w.ctx, p, w.via, now, storeNow)
+		l.startLocked(c, now, storeNow)
 		if p.use == store.Arrived && x.account == l.local {
 			l.releaseLocked(c, ratePart|learnedPart)
 			l.main.charge(l, c.cost, ratePart, now)
@@ -309,7 +310,7 @@ func (l *lane) grantLocked(x *exchange, r *store.Reply, w *waiter, now micros) {
 		*w.plan.status = l.engine.status(l.policy, r, store.Verdict{})
 	}
 	w.trustedUntil = x.at + l.engine.trustedFor()
-	l.finishLocked(w, c, nil, false)
+	l.finishLocked(w, nil, false)
 }
 
 // restOfLineLocked deals with the waiters that got no verdict: those that came
@@ -336,11 +337,12 @@ func (l *lane) restOfLineLocked(x *exchange, r *store.Reply, head *waiter, last 
 			l.listLocked(w)
 		}
 		if v, ok := last.recall(w.plan, now); ok && (fresh || w.arrived < x.at) {
-			l.finishLocked(w, nil, e.refusal(v), true)
+			l.finishLocked(w, e.refusal(v), true)
 		} else if !needed && l.spare.covers(w.plan, now) {
 			w.trustedUntil = x.at + e.trustedFor()
 			l.calls--
-			l.finishLocked(w, l.startFromSpareLocked(w.ctx, w.plan, w.via, now), nil, false)
+			l.startFromSpareLocked(w.call, now)
+			l.finishLocked(w, nil, false)
 		} else if !w.bumped.Load() && (!w.judged || !behind) && (w.recheckAt == 0 || !r.Recalled) {
 			needed = true
 		}

@@ -87,7 +87,7 @@ func (l *lane) failedLocked(cause error, down bool) {
 			// One failure does not let a whole queue loose.
 			l.grantOfflineLocked(w, now)
 		case lasting || w.giveUp == 0:
-			l.finishLocked(w, nil, err, false)
+			l.finishLocked(w, err, false)
 		default:
 			if !w.judged {
 				w.wake()
@@ -108,9 +108,9 @@ func (l *lane) failedLocked(cause error, down bool) {
 
 // grantOfflineLocked starts a call that the store will hear of later.
 func (l *lane) grantOfflineLocked(w *waiter, now micros) {
-	c := &call{}
+	c := w.call
 	if w.plan.use != store.Look {
-		c = l.startLocked(w.ctx, w.plan, w.via, now, 0)
+		l.startLocked(c, now, 0)
 		if l.policy.quota {
 			l.main.charge(l, l.policy.quotaOf(c.cost, -1), ratePart, now)
 			l.main.correct(store.Correction{From: l.policy.zeros(), To: l.policy.quotaOf(c.cost, 1)})
@@ -120,5 +120,5 @@ func (l *lane) grantOfflineLocked(w *waiter, now micros) {
 		}
 	}
 	w.trustedUntil, l.main.behind = never, true
-	l.finishLocked(w, c, nil, false)
+	l.finishLocked(w, nil, false)
 }

@@ -28,6 +28,8 @@ type lane struct {
 	key    store.Key
 	holder string
 
+	elder, younger *lane // of the same first key; guarded by engine.mu
+
 	mu      sync.Mutex // guards the rest, and the lane's calls and waiters
 	policy  *policy    // may change, but not in shape
 	retired bool
@@ -41,9 +43,10 @@ type lane struct {
 	lagging [2]callList   // by lagKind
 	lag     micros        // the longest that any of its calls has had
 
-	spare   spare
-	refused refused
-	calls   int // decided since the last request
+	spare     spare
+	refused   refused
+	unhurried bool // the trap is busy, and nobody was waiting on the key
+	calls     int  // decided since the last request
 
 	main    account
 	local   *account // with the local share, while the store is down
@@ -141,6 +144,7 @@ func (l *lane) doubtLocked(now micros) {
 
 func (l *lane) closeLocked(now micros) {
 	l.dismissLocked(func(*waiter) error { return ErrClosed }, false)
+	l.unhurried = false
 	l.changedLocked(now)
 	l.eachEndedLocked(func(c *call) { l.chargeLocked(c, ratePart|learnedPart, c.at) })
 	l.restLocked(now)
@@ -178,7 +182,11 @@ func (l *lane) syncByLocked(at, now micros) {
 // With spare permits the key is far from its limits, and their return will do.
 func (l *lane) reportLocked(now micros) {
 	l.main.behind = true
-	if l.spare.left == nil {
+	switch {
+	case l.spare.left != nil:
+	case l.unhurried && len(l.line) == 0:
+		l.syncByLocked(now+l.policy.busyReportDelay, now)
+	default:
 		l.syncByLocked(now+l.policy.reportDelay, now)
 	}
 }

@@ -44,6 +44,9 @@ type policy struct {
 	// reportDelay is how long a charge may wait for another request to ride on. It
 	// is back-dated, so nothing is lost unless it would have aged out meanwhile.
 	reportDelay micros
+	// A busy trap waits longer if it can. That shows only in other processes'
+	// Status and WaitTime, as long as every window slides.
+	busyReportDelay micros
 }
 
 // newPolicy's error continues a sentence that begins with the name of the list.
@@ -73,6 +76,10 @@ func newPolicy(limits []Limit, cfg *Config) (*policy, error) {
 		if l.kind == store.Bucket {
 			p.reportDelay = min(p.reportDelay, l.memory()/micros(l.max)/2) // half a token
 		}
+	}
+	p.busyReportDelay = p.reportDelay
+	if !slices.ContainsFunc(limits, func(l Limit) bool { return l.window > 0 && l.kind != store.Sliding }) {
+		p.busyReportDelay = min(second, p.shortest*9/20)
 	}
 	if !cfg.NoLearning {
 		calls := store.Limit{Kind: store.Learned}

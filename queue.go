@@ -13,9 +13,8 @@ import (
 
 // A waiter is a call that needs the store's answer, or its turn.
 type waiter struct {
-	ctx     context.Context
+	call    *call
 	plan    *plan
-	via     door
 	order   int64 // of arrival in this process
 	arrived micros
 	joined  micros        // this line; later than arrived if it had to ask again
@@ -32,8 +31,7 @@ type waiter struct {
 	verdictAt micros
 	cause     error // of the store's failure, if that is why it waits
 
-	done bool // it has left the line, with call or err
-	call *call
+	done bool // it has left the line, with err or a started call
 	// trustedUntil is when its grant may have lapsed, if the process was frozen.
 	trustedUntil micros
 	err          error
@@ -98,29 +96,29 @@ func (b *backlog) remove(w *waiter) {
 	b.line.remove(w)
 }
 
-func (l *lane) enqueueLocked(ctx context.Context, p *plan, via door, first *waiter, now micros) *waiter {
-	e := l.engine
-	w := &waiter{ctx: ctx, plan: p, via: via, order: e.serial.Add(1), arrived: now, joined: now, signal: make(chan struct{}, 1)}
+func (l *lane) enqueueLocked(c *call, first *waiter, now micros) *waiter {
+	e, p := l.engine, c.plan
+	w := &waiter{call: c, plan: p, order: e.serial.Add(1), arrived: now, joined: now, signal: make(chan struct{}, 1)}
 	if first != nil {
 		w.order, w.arrived, w.giveUp = first.order, first.arrived, first.giveUp
 	} else if p.maxWait > 0 {
 		w.giveUp = min(never, now+p.maxWait)
 		// Give up a little before the deadline: after it, http.Client and most
 		// SDKs replace the typed error with their own.
-		if deadline, ok := ctx.Deadline(); ok {
+		if deadline, ok := c.Deadline(); ok {
 			left := max(0, store.Span(time.Until(deadline)))
 			w.giveUp = min(w.giveUp, now+left-min(left/10, 50*millisecond))
 		}
 	}
 	l.usedAt = now
 	l.calls++
-	if via == viaTransport {
+	if c.via == viaTransport {
 		l.lag = max(l.lag, l.policy.lags[lagFromWrite])
 	} else if p.use == store.Hold {
 		l.lag = max(l.lag, l.policy.lags[lagFromAdmission])
 	}
 	if e.closed() {
-		l.finishLocked(w, nil, ErrClosed, false)
+		l.finishLocked(w, ErrClosed, false)
 		l.restLocked(now)
 		return w
 	}
@@ -153,8 +151,8 @@ func (l *lane) listLocked(w *waiter) {
 }
 
 // finishLocked gives w its result. The caller takes it out of the line.
-func (l *lane) finishLocked(w *waiter, c *call, err error, over bool) {
-	w.done, w.call, w.err, w.over = true, c, err, over
+func (l *lane) finishLocked(w *waiter, err error, over bool) {
+	w.done, w.err, w.over = true, err, over
 	if w.listed {
 		l.engine.backlog.remove(w)
 	}
@@ -174,7 +172,7 @@ func (l *lane) compactLocked() {
 func (l *lane) dismissLocked(why func(*waiter) error, over bool) {
 	for _, w := range l.line {
 		if err := why(w); err != nil {
-			l.finishLocked(w, nil, err, over)
+			l.finishLocked(w, err, over)
 		}
 	}
 	l.compactLocked()
@@ -184,7 +182,7 @@ func (l *lane) dismissLocked(why func(*waiter) error, over bool) {
 // if it was near the front, where it could be holding them up.
 func (l *lane) leaveLocked(w *waiter, err error, over bool, now micros) {
 	i, _ := l.line.search(w)
-	l.finishLocked(w, nil, err, over)
+	l.finishLocked(w, err, over)
 	l.line.remove(w)
 	if i < minFront && w.judged {
 		l.syncLocked()
@@ -207,7 +205,7 @@ func (l *lane) await(w *waiter, a *admission) {
 	switch {
 	case w.err != nil:
 		a.err, a.over = w.err, w.over
-	case w.ctx.Err() == nil && e.now() <= w.trustedUntil:
+	case w.call.Err() == nil && e.now() <= w.trustedUntil:
 		a.call = w.call
 	}
 }
@@ -218,7 +216,17 @@ func (l *lane) wait(w *waiter, a *admission) {
 	e := l.engine
 	var alarm *time.Timer
 	var rang <-chan time.Time
-	for counted := false; ; {
+	counted := false
+	defer func() {
+		if alarm != nil {
+			alarm.Stop()
+		}
+		if counted {
+			a.waited += e.now() - w.joined
+			e.queueChanged(w, -1)
+		}
+	}()
+	for {
 		l.mu.Lock()
 		now := e.now()
 		wakeAt := l.checkLocked(w, now)
@@ -227,14 +235,10 @@ func (l *lane) wait(w *waiter, a *admission) {
 		if queued && !counted {
 			counted = true
 			e.queueChanged(w, 1)
-			defer func() {
-				a.waited += e.now() - w.joined
-				e.queueChanged(w, -1)
-			}()
 		}
-		if queued && !a.announced && w.via != viaReady && v.Outcome != store.Granted && v.Outcome != store.Learning {
+		if queued && !a.announced && w.call.via != viaReady && v.Outcome != store.Granted && v.Outcome != store.Learning {
 			a.announced = true
-			e.exceeded(w.ctx, w.plan, Queue, e.refusal(v))
+			e.exceeded(w.call.Context, w.plan, Queue, e.refusal(v))
 			continue
 		}
 		if done {
@@ -242,7 +246,6 @@ func (l *lane) wait(w *waiter, a *admission) {
 		}
 		if wakeAt != never && alarm == nil {
 			alarm = time.NewTimer((wakeAt - now).Duration())
-			defer alarm.Stop()
 			rang = alarm.C
 		} else if wakeAt != never {
 			alarm.Reset((wakeAt - now).Duration())
@@ -250,14 +253,14 @@ func (l *lane) wait(w *waiter, a *admission) {
 		select {
 		case <-w.signal:
 		case <-rang:
-		case <-w.ctx.Done():
+		case <-w.call.Done():
 		}
 	}
 }
 
 func (e *engine) queueChanged(w *waiter, by int) {
 	if e.Hooks.QueueChanged != nil {
-		e.Hooks.QueueChanged(w.ctx, e.Name, by)
+		e.Hooks.QueueChanged(w.call.Context, e.Name, by)
 	}
 }
 
@@ -266,7 +269,7 @@ func (l *lane) abandon(w *waiter) {
 	l.locked(func(l *lane, now micros) {
 		if !w.done {
 			l.leaveLocked(w, context.Canceled, false, now)
-		} else if w.call != nil && w.call.lane != nil {
+		} else if w.call.lane != nil {
 			l.withdrawLocked(w.call)
 		}
 	})
@@ -286,8 +289,8 @@ func (l *lane) checkLocked(w *waiter, now micros) (wakeAt micros) {
 	}
 	switch {
 	case w.done:
-	case w.ctx.Err() != nil:
-		l.leaveLocked(w, w.ctx.Err(), false, now)
+	case w.call.Err() != nil:
+		l.leaveLocked(w, w.call.Err(), false, now)
 	case w.bumped.Load():
 		l.leaveLocked(w, e.speeding(ReasonQueueFull, max(w.verdict.Wait, l.lastWait, millisecond)), true, now)
 	case now >= w.joined+e.timeout && !w.judged && e.WhenStoreDown.open && !w.listed:

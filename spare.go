@@ -1,7 +1,6 @@
 package speedtrap
 
 import (
-	"context"
 	"sync/atomic"
 
 	"github.com/speedtrap/speedtrap/store"
@@ -105,14 +104,13 @@ func (s *spare) want(asks []store.Ask, size int) store.Amounts {
 	return want
 }
 
-func (l *lane) startFromSpareLocked(ctx context.Context, p *plan, via door, now micros) *call {
-	l.spare.take(p.cost)
+func (l *lane) startFromSpareLocked(c *call, now micros) {
+	l.spare.take(c.cost)
 	l.calls++
-	c := l.startLocked(ctx, p, via, now, now+l.main.offset)
-	if p.use == store.Arrived {
+	l.startLocked(c, now, now+l.main.offset)
+	if c.plan.use == store.Arrived {
 		l.chargeLocked(c, ratePart|learnedPart, now)
 	}
-	return c
 }
 
 // refused is the store's last refusal, which stands for calls like it until it

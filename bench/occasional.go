@@ -23,34 +23,36 @@ func (b *bench) occasionalCall() (*table, error) {
 	defer proxy.Close()
 	proxy.Delay(distance)
 
-	contenders := chosen(b, onRedis)
-	near, err := b.latencies(contenders, b.redis.Addr)
-	if err != nil {
-		return nil, err
-	}
-	far, err := b.latencies(contenders, proxy.Addr)
-	if err != nil {
-		return nil, err
-	}
-
-	var usual time.Duration
-	for i, c := range contenders {
-		if c.name == usualPeer {
-			usual = near[i]
-		}
-	}
 	t := newTable("An occasional call",
 		fmt.Sprintf("One call every %v. Round trips are the latency with Redis %v away, divided by that.", occasionalGap, distance),
-		"Limiter", "Median latency", "÷ redis_rate", "Round trips on the caller's path")
-	for i, c := range contenders {
-		t.add(c.name, micros(near[i]), ratio(near[i], usual), fmt.Sprintf("%.1f", float64(far[i])/float64(distance)))
+		"Limit", "Limiter", "Median latency", "÷ redis_rate", "Round trips on the caller's path")
+	contenders := chosen(b, onRedis)
+	// Under the first limit speedtrap holds permits ahead. The second is too close for that.
+	for _, rate := range []int{100, 15} {
+		near, err := b.latencies(contenders, b.redis.Addr, rate)
+		if err != nil {
+			return nil, err
+		}
+		far, err := b.latencies(contenders, proxy.Addr, rate)
+		if err != nil {
+			return nil, err
+		}
+		var usual time.Duration
+		for i, c := range contenders {
+			if c.name == usualPeer {
+				usual = near[i]
+			}
+		}
+		for i, c := range contenders {
+			t.add(fmt.Sprintf("%d/s", rate), c.name, micros(near[i]), ratio(near[i], usual), fmt.Sprintf("%.1f", float64(far[i])/float64(distance)))
+		}
 	}
 	return t, nil
 }
 
 // latencies returns each contender's median. They share the gap between calls,
 // each with its own part of it.
-func (b *bench) latencies(contenders []contender, addr string) ([]time.Duration, error) {
+func (b *bench) latencies(contenders []contender, addr string, rate int) ([]time.Duration, error) {
 	const warmUpCalls = 2
 	calls := max(1, int(2*b.Duration/occasionalGap)) * b.Repeats
 	medians := make([]time.Duration, len(contenders))
@@ -60,7 +62,7 @@ func (b *bench) latencies(contenders []contender, addr string) ([]time.Duration,
 		group.Go(func() error {
 			rdb := redis.NewClient(&redis.Options{Addr: addr})
 			defer rdb.Close()
-			decide, stop, err := c.open(rdb, trial{limit: per(100, time.Second)})
+			decide, stop, err := c.open(rdb, trial{limit: per(rate, time.Second)})
 			if err != nil {
 				return err
 			}
@@ -72,7 +74,7 @@ func (b *bench) latencies(contenders []contender, addr string) ([]time.Duration,
 				next = next.Add(occasionalGap)
 				time.Sleep(time.Until(next))
 				asked := time.Now()
-				if _, err := decide(context.Background(), c.name); err != nil {
+				if _, err := decide(context.Background(), fmt.Sprint(c.name, addr, rate)); err != nil {
 					return fmt.Errorf("%s: %w", c.name, err)
 				}
 				times = append(times, time.Since(asked))

@@ -41,14 +41,10 @@ func (s *Store) shard(trap string, n uint32) shard {
 // home is the shard in which key is decided. Keys with a common first level
 // stay together, and a first-level key that shares a limit joins the trap.
 func (s *Store) home(key store.Key, pooled bool) shard {
-	if !s.cluster || key.Path == "" {
+	if !s.cluster || key.Path == "" || pooled && key.Parent().Path == "" {
 		return s.shard(key.Trap, 0)
 	}
-	first, _, nested := strings.Cut(key.Path[1:], "/")
-	if pooled && !nested {
-		return s.shard(key.Trap, 0)
-	}
-	return s.shard(key.Trap, crc32.ChecksumIEEE([]byte(first))%clusterShards)
+	return s.shard(key.Trap, crc32.ChecksumIEEE([]byte(key.First()))%clusterShards)
 }
 
 // homes returns every shard in which key, or a key below it, may be decided.

@@ -3,7 +3,9 @@ package redisstore
 import (
 	"bytes"
 	"cmp"
+	"encoding/binary"
 	"fmt"
+	"math"
 	"strings"
 
 	"github.com/vmihailenco/msgpack/v5"
@@ -42,13 +44,15 @@ func (w *writer) amounts(a store.Amounts) {
 // encodeRequest writes what request.lua reads. What every request has goes by
 // position, as Lua is slow to build tables from names.
 func encodeRequest(req *store.Request, controls int, quotas bool, known []string) ([]byte, error) {
-	limits, err := msgpack.Marshal(req.Limits)
 	var shape strings.Builder
+	limits := make([]byte, 0, 64*len(req.Limits))
 	for _, l := range req.Limits {
-		shape.WriteString(l.ID() + "\n")
+		shape.WriteString(l.ID())
+		shape.WriteByte('\n')
+		limits = appendLimit(limits, l)
 	}
 	buf := bytes.NewBuffer(make([]byte, 0, 256+len(limits)))
-	w := &writer{msgpack.GetEncoder(), err}
+	w := &writer{Encoder: msgpack.GetEncoder()}
 	defer msgpack.PutEncoder(w.Encoder)
 	w.Reset(buf)
 
@@ -86,6 +90,19 @@ func encodeRequest(req *store.Request, controls int, quotas bool, known []string
 		return nil, fmt.Errorf("redisstore: encoding a request: %w", w.err)
 	}
 	return buf.Bytes(), nil
+}
+
+// appendLimit packs l as doubles.
+func appendLimit(b []byte, l store.Limit) []byte {
+	var shared int64
+	if l.Shared {
+		shared = 1
+	}
+	z := l.Zone
+	for _, n := range [...]int64{int64(l.Kind), shared, int64(l.Window), l.Max, l.Refill, int64(z.Before), int64(z.Change), int64(z.After)} {
+		b = binary.LittleEndian.AppendUint64(b, math.Float64bits(float64(n)))
+	}
+	return b
 }
 
 func (w *writer) ask(ask store.Ask) {

@@ -76,6 +76,12 @@ func (k Key) Parent() Key {
 	return Key{k.Trap, k.Path[:max(0, strings.LastIndexByte(k.Path, '/'))]}
 }
 
+// First returns the digest of k's first key, or "" for the trap.
+func (k Key) First() string {
+	first, _, _ := strings.Cut(strings.TrimPrefix(k.Path, "/"), "/")
+	return first
+}
+
 // Lineage returns the keys from the trap down to k.
 func (k Key) Lineage() []Key {
 	keys := make([]Key, strings.Count(k.Path, "/")+1)

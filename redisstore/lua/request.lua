@@ -20,10 +20,13 @@ end
 -- own scope and in its parent's pool.
 local function limitsOf(blob)
   if not limitLists[blob] then
-    local limits = cmsgpack.unpack(blob) or {}
-    limits.own, limits.pool, limits.zeros = {}, {}, {}
-    for i, limit in ipairs(limits) do
-      table.insert(limit.Shared and limits.pool or limits.own, i)
+    local limits = { own = {}, pool = {}, zeros = {} }
+    for i = 1, #blob / 64 do
+      local kind, shared, window, most, refill, offset, change, nextOffset = struct.unpack('<dddddddd', blob, i * 64 - 63)
+      limits[i] = {
+        kind = kind, window = window, max = most, refill = refill, offset = offset, change = change, nextOffset = nextOffset,
+      }
+      table.insert(shared == 1 and limits.pool or limits.own, i)
       limits.zeros[i] = 0
     end
     limitLists[blob] = limits

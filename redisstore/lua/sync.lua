@@ -69,20 +69,20 @@ local function prepare(v)
     local limit, id = req.limits[i], ids[i]
     local c = scope.counters[id]
     if not c then
-      c = newCounter(id, limit.Kind, limit.Window, limit.Max, 0, now)
+      c = newCounter(id, limit.kind, limit.window, limit.max, 0, now)
       scope.counters[id], c.frozen, c.lag = c, frozen, scope.lag
       c.meter.empty(c)
     end
     if c.kind == BUCKET then
-      if c.refill and c.refill ~= limit.Refill then Bucket.charge(c, now, 0) end
-      c.refill = limit.Refill
+      if c.refill and c.refill ~= limit.refill then Bucket.charge(c, now, 0) end
+      c.refill = limit.refill
     elseif c.kind == ALIGNED then
-      c.offset, c.change, c.nextOffset = limit.Zone.Before, limit.Zone.Change, limit.Zone.After
+      c.offset, c.change, c.nextOffset = limit.offset, limit.change, limit.nextOffset
     elseif c.kind == QUOTA then
       c.quota = decode(call('HGET', v.quotaKey, id), v.quotaKey)
       c.balance = c.quota and c.quota.balance
     end
-    c.max, c.asked, counters[i] = limit.Max, true, c
+    c.max, c.asked, counters[i] = limit.max, true, c
   end
 end
 
