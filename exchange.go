@@ -53,7 +53,11 @@ func (l *lane) run() {
 		}
 	}
 	l.state = laneResting
-	l.restLocked(l.engine.now())
+	now := l.engine.now()
+	if l.changed {
+		l.reportLocked(now)
+	}
+	l.restLocked(now)
 }
 
 // unlocked calls the store without the lock, within the store timeout.
@@ -107,7 +111,7 @@ func (l *lane) requestLocked(a *account, flushing bool) *exchange {
 	e := l.engine
 	now := e.now()
 	l.chargeLaggingLocked(now)
-	l.syncAt = never
+	l.changed = false
 	x := &exchange{account: a, at: now, news: l.news, busy: e.pulse.beat(l.calls, now)}
 	x.req = store.Request{
 		Key: l.key, Holder: l.holder, Limits: l.policy.rulesNow(), Lease: e.lease, Lag: l.lag,

@@ -59,6 +59,7 @@ type lane struct {
 
 	state    laneState
 	again    bool   // sync once more after the request under way
+	changed  bool   // there is something to report since it was made
 	outdated bool   // a control has changed since that request was made
 	flush    *flush // for the next request
 	syncAt   micros
@@ -184,6 +185,8 @@ func (l *lane) reportLocked(now micros) {
 	l.main.behind = true
 	switch {
 	case l.spare.left != nil:
+	case l.state == laneRunning:
+		l.changed = true // the reply may bring some
 	case l.unhurried && len(l.line) == 0:
 		l.syncByLocked(now+l.policy.busyReportDelay, now)
 	default:
