@@ -45,7 +45,7 @@ func (r *Redis) UnmarshalText(text []byte) error {
 	u, err := url.Parse(s)
 	// An @ in the wrong place means that part of a password was taken for the host.
 	if err != nil || strings.Contains(s, "#") || strings.Contains(u.EscapedPath()+u.RawQuery, "@") {
-		return errors.New("want a URL such as redis://user:password@host:6379, with any @ / ? # % in the password percent-encoded")
+		return errors.New("want a URL such as redis://host:6379, with any @ / ? # % in a password percent-encoded")
 	}
 	place := url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path}
 	scheme, topology, _ := strings.Cut(u.Scheme, "+")

@@ -85,6 +85,16 @@ func TestStatus(t *testing.T) {
 	assert.Contains(t, f.ok("status", "api"), "1,000/hour  [#...................]  5 used, 0 held, 995 left")
 }
 
+func TestStatusWithoutLimitsInventsNoRefusal(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t)
+	f.env = f.env[:1] // no file
+	require.NoError(t, f.api.Run(t.Context(), func(context.Context) error {
+		assert.NotContains(t, f.ok("status", "api"), "a call now")
+		return nil
+	}))
+}
+
 func TestWatch(t *testing.T) {
 	t.Parallel()
 	f := newFleet(t)
@@ -169,6 +179,11 @@ func TestUsage(t *testing.T) {
 		assert.Contains(t, s.fails(exitUsage, append(strings.Fields(args), "-c", file)...), "no Redis is given")
 	}
 
+	for _, args := range []string{"quota set paid 1", "quota get paid", "quota rm paid"} {
+		assert.Contains(t, s.fails(exitUsage, strings.Fields(args)...), "--limit quota")
+	}
+	assert.Contains(t, s.fails(exitUsage, "stop", "api", "--redis", "127.0.0.1:1"), "such as redis://host:6379,")
+
 	server := redistest.Start(t)
 	s.env = []string{"SPEEDTRAP_REDIS=redis://" + server.Addr, "SPEEDTRAP_CONFIG=" + file}
 	for args, want := range map[string]string{
@@ -201,6 +216,7 @@ func TestErrorsHoldNoCredential(t *testing.T) {
 		{exitUsage, "SPEEDTRAP_UPSTREAM=example.com/secret", "proxy"},
 		{exitUsage, "SPEEDTRAP_UPSTREAM=http://user:secret@" + echoing.Addr, "proxy"},
 		{exitUsage, "A=", "stop api redis://:secret@" + echoing.Addr},
+		{exitUsage, "A=", "stop api --limit redis://:secret" + strings.Repeat("x", 80) + "@" + echoing.Addr}, // quoted in part
 	} {
 		assert.NotContains(t, shell{t: t, env: []string{c.env}}.fails(c.code, strings.Fields(c.args)...), "secret")
 	}

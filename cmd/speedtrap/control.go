@@ -18,6 +18,10 @@ type controlResult struct {
 	label string
 }
 
+func (t target) result(what string) controlResult {
+	return controlResult{t.Name, len(t.keys), what, t.String()}
+}
+
 func (r controlResult) String() string { return r.label + ": " + r.Result }
 
 func (o *oneTrap) control(ctx context.Context, a *app, result string, do func(*speedtrap.Trap, context.Context) error) error {
@@ -25,7 +29,7 @@ func (o *oneTrap) control(ctx context.Context, a *app, result string, do func(*s
 		if err := do(t.trap, ctx); err != nil {
 			return err
 		}
-		return a.print(controlResult{t.Name, len(t.keys), result, t.String()})
+		return a.print(t.result(result))
 	})
 }
 

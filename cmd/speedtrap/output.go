@@ -54,15 +54,14 @@ func (a *app) print(result fmt.Stringer) error {
 	return err
 }
 
-var (
-	// A URL that was given in the wrong place is quoted by the error about it.
-	quotedURL = regexp.MustCompile(`://[^\s"]*[@?][^\s"]*`)
-)
+// A URL that was given in the wrong place is repeated by the error about it. In
+// quotes it may have been cut short, and so have a password but no @.
+var misplacedURL = regexp.MustCompile(`://(?:[^\s"]*[@?][^\s"]*|[^\s"]+("))`)
 
 // explain returns an error's text on one line, without the credentials that
 // other packages put in theirs.
 func explain(err error) string {
 	s := strings.ReplaceAll(err.Error(), "\n", " ")
-	s = quotedURL.ReplaceAllString(s, "://...")
+	s = misplacedURL.ReplaceAllString(s, "://...$1")
 	return strings.ReplaceAll(s, "speedtrap: ", "")
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"strconv"
 	"strings"
 
@@ -17,10 +18,10 @@ type quotaCmd struct {
 }
 
 func (*quotaCmd) Help() string {
-	return `Examples:
+	return `The trap's limits must come from the file or --limit. Examples:
 
   speedtrap quota set search 10,000 --key-file token.txt
-  speedtrap quota set search unlimited --key staff
+  speedtrap quota set search unlimited --key staff --limit quota
   printenv TOKEN | speedtrap quota get search --key-file -
   speedtrap quota rm llm --key staff --which "tokens quota"`
 }
@@ -64,6 +65,15 @@ type oneQuota struct {
 	Which config.Limits `placeholder:"LIMIT" help:"The quota that is meant, if the trap has several."`
 }
 
+// with does not guess at a quota limit: on Cluster, where a balance is kept
+// depends on the trap's other limits.
+func (q *oneQuota) with(a *app, use func(openTarget) error) error {
+	if a.Config == "" && len(q.Limit) == 0 {
+		return errors.New("a balance belongs to a limit: give --config, or the trap's limits, as in --limit quota")
+	}
+	return q.oneTrap.with(a, use)
+}
+
 type quotaSetCmd struct {
 	oneQuota
 	Balance balance `arg:"" help:"An amount, or unlimited."`
@@ -93,7 +103,10 @@ func (c *quotaGetCmd) Run(ctx context.Context, a *app) error {
 type quotaRmCmd struct{ oneQuota }
 
 func (c *quotaRmCmd) Run(ctx context.Context, a *app) error {
-	return c.control(ctx, a, "quota removed", func(t *speedtrap.Trap, ctx context.Context) error {
-		return t.RemoveQuota(ctx, c.Which.Values()...)
+	return c.with(a, func(t openTarget) error {
+		if err := t.trap.RemoveQuota(ctx, c.Which.Values()...); err != nil {
+			return err
+		}
+		return a.print(t.result("quota removed"))
 	})
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -44,6 +45,11 @@ type budgetReport struct {
 }
 
 func newReport(t target, s speedtrap.Status) report {
+	// Given no limits, a trap takes any call in flight for the one that is sent
+	// alone to learn them, though the fleet may have limits and be waiting for nothing.
+	if ticket, ok := errors.AsType[*speedtrap.SpeedingError](s.Err); ok && ticket.Reason == speedtrap.ReasonProbe && len(s.Limits) == 0 {
+		s.Err, s.WaitTime = nil, 0
+	}
 	r := report{
 		Trap: t.Name, KeyDepth: len(t.keys), label: t.String(),
 		State: state(s), Paused: span(s.Paused), Waiting: s.Waiting, Wait: span(s.WaitTime),
