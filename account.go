@@ -60,17 +60,28 @@ func (a *account) charge(l *lane, cost store.Amounts, parts part, at micros) {
 	}
 }
 
-func (a *account) correct(fix store.Correction) {
+func (a *account) correct(p *policy, fix store.Correction) {
 	fix.Seq = a.seq + 1
 	n := len(a.fixes)
-	if n < maxFixes || a.fixes[n-1].Seq != fix.Seq {
+	if !a.failing || n < maxFixes || a.fixes[n-1].Seq != fix.Seq {
 		a.fixes = append(a.fixes, fix)
 		return
 	}
-	merged := increase(a.fixes[n-1])
-	merged.Add(increase(fix))
-	a.fixes[n-1] = store.Correction{Seq: fix.Seq, From: make(store.Amounts, len(merged)), To: merged}
+	// A refund to a window needs its own time, and is dropped. One to a quota does not.
+	last := a.fixes[n-1]
+	merged := store.Correction{Seq: fix.Seq, At: max(last.At, fix.At), From: p.zeros(), To: p.zeros()}
+	for i, r := range p.rules {
+		if r.Kind == store.Quota {
+			merged.From[i], merged.To[i] = last.From[i]+fix.From[i], last.To[i]+fix.To[i]
+		} else {
+			merged.To[i] = max(0, last.To[i]-last.From[i]) + max(0, fix.To[i]-fix.From[i])
+		}
+	}
+	a.fixes[n-1] = merged
 }
+
+// owes reports whether there is usage that the store has not acknowledged.
+func (a *account) owes() bool { return len(a.charges)+len(a.fixes) > 0 }
 
 func increase(fix store.Correction) store.Amounts {
 	more := make(store.Amounts, len(fix.To))

@@ -38,14 +38,7 @@ type admission struct {
 func (e *engine) admit(ctx context.Context, p *plan, via door) (*call, error) {
 	var a admission
 	letOff := e.Mode == LetOffWithAWarning
-	switch {
-	case p.err != nil:
-		a.err, a.over = p.err, letOff || errors.Is(p.err, ErrCostTooHigh)
-	case via != viaTransport && len(p.policy.limits) == 0:
-		a.err, a.over = errNoLimits, letOff
-	case via == viaTake && p.policy.slots:
-		a.err, a.over = errTakeSlots, letOff
-	default:
+	if a.vet(e, p, via); a.err == nil {
 		e.seek(ctx, p, via, &a)
 	}
 
@@ -68,6 +61,18 @@ func (e *engine) admit(ctx context.Context, p *plan, via door) (*call, error) {
 	return a.call, a.err
 }
 
+// vet refuses a call that no store could admit.
+func (a *admission) vet(e *engine, p *plan, via door) {
+	switch a.err = p.err; {
+	case a.err != nil:
+	case (via == viaRun || via == viaTake) && len(p.policy.limits) == 0:
+		a.err = errNoLimits
+	case via == viaTake && p.policy.slots:
+		a.err = errTakeSlots
+	}
+	a.over = a.err != nil && (e.Mode == LetOffWithAWarning || errors.Is(a.err, ErrCostTooHigh))
+}
+
 // decided runs the hook, and gives the call's hold back if the hook panics.
 func (e *engine) decided(ctx context.Context, a *admission, d Decision) {
 	unused := a.call
@@ -84,6 +89,10 @@ func (e *engine) seek(ctx context.Context, p *plan, via door, a *admission) {
 		}
 		c, now := e.newCall(ctx, p, via), e.now()
 		l := e.lockLane(p)
+		current := p.base == e.policy.Load()
+		if current && l.policy != p.policy && !p.sequel {
+			l.adoptLocked(p.policy)
+		}
 		if l.spare.covers(p, now) {
 			a.call = c
 			l.startFromSpareLocked(c, now)
@@ -95,7 +104,7 @@ func (e *engine) seek(ctx context.Context, p *plan, via door, a *admission) {
 			l.calls++
 			l.mu.Unlock()
 			a.err, a.over = e.refusal(v), true
-		} else if p.base != e.policy.Load() {
+		} else if !current {
 			l.restLocked(now)
 			l.mu.Unlock()
 			a.err = errReplan
@@ -107,7 +116,7 @@ func (e *engine) seek(ctx context.Context, p *plan, via door, a *admission) {
 		}
 		if a.err == errReplan { //nolint:errorlint // it is never wrapped
 			p = p.replan()
-			a.err, a.over = p.err, errors.Is(p.err, ErrCostTooHigh)
+			a.vet(e, p, via)
 		}
 	}
 }

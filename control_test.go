@@ -1,7 +1,9 @@
 package speedtrap_test
 
 import (
+	"context"
 	"errors"
+	"strconv"
 	"testing"
 	"time"
 
@@ -288,5 +290,50 @@ func TestSetLimits(t *testing.T) {
 		assert.ErrorContains(s, trap.SetLimits(speedtrap.PerMinute(0)), "SlidingWindow(0, 1m0s)")
 		assert.ErrorContains(s, trap.For("key").SetLimits(speedtrap.PerMinute(1)), "For")
 		assert.Equal(s, 5, s.admitted(9, trap))
+	})
+}
+
+func TestChangedLimitsAndCallsUnderWay(t *testing.T) {
+	playAs(t, "a Run keeps its slot for its requests", func(s *scene) {
+		trap := s.rejecting(speedtrap.Concurrency(1), speedtrap.PerSecond(100))
+		transport := s.scripted(respond(200), respond(200)).behind(trap)
+		assert.NoError(s, trap.Run(s.Context(), func(ctx context.Context) error {
+			require.NoError(s, roundTrip(transport, getRequest(ctx)))
+			require.NoError(s, trap.SetLimits(speedtrap.Concurrency(1), speedtrap.PerSecond(200)))
+			return roundTrip(transport, getRequest(ctx))
+		}))
+	})
+	playAs(t, "a waiting Take cannot come to hold a slot", func(s *scene) {
+		trap := s.queueing(speedtrap.PerMinute(1))
+		require.NoError(s, s.call(trap))
+		s.jobs.Go(func() {
+			_, err := trap.Take(s.Context())
+			assert.ErrorContains(s, err, "Take cannot tell")
+		})
+		s.at(sec)
+		require.NoError(s, trap.SetLimits(speedtrap.PerMinute(100), speedtrap.Concurrency(1)))
+		s.jobs.Wait()
+	})
+	playAs(t, "an old call does not bring its limits back", func(s *scene) {
+		trap := s.queueing(speedtrap.PerMinute(1000))
+		s.spawnFunc(trap.For("k"), func(ctx context.Context) error {
+			time.Sleep(sec)
+			return speedtrap.ReportRefusal(ctx, speedtrap.Feedback{RetryAfter: sec})
+		})
+		waiter := s.spawn(trap.For("k", speedtrap.PerMinute(1)))
+		assert.GreaterOrEqual(s, waiter.ranAt(), time.Minute)
+	})
+}
+
+func TestResetReachesABusyProcessAtOnce(t *testing.T) {
+	play(t, func(s *scene) {
+		busy, other := s.rejecting(speedtrap.PerMinute(2)), s.rejecting(speedtrap.PerMinute(2))
+		for i := range 300 {
+			require.NoError(s, s.call(busy.For(strconv.Itoa(i))))
+		}
+		s.at(10 * ms)
+		require.NoError(s, other.For("299").Reset(s.Context()))
+		s.at(20 * ms)
+		assert.Equal(s, 2, s.admitted(3, other.For("299")))
 	})
 }

@@ -86,7 +86,7 @@ func (e *engine) bounded(ctx context.Context) (context.Context, context.CancelFu
 
 var errStoreTimeout = errors.New("StoreTimeout has passed")
 
-// lockLane returns the lane for p, locked, and under p's limits.
+// lockLane returns the lane for p, locked.
 func (e *engine) lockLane(p *plan) *lane {
 	l := p.lane.Load()
 	for {
@@ -99,10 +99,6 @@ func (e *engine) lockLane(p *plan) *lane {
 		}
 		l = e.lane(laneID{p.key, p.policy.shape}, p.policy)
 		p.lane.Store(l)
-	}
-	// A call from before SetLimits must not bring the old limits back.
-	if l.policy != p.policy && p.base == e.policy.Load() {
-		l.adoptLocked(p.policy)
 	}
 	return l
 }

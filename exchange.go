@@ -176,7 +176,12 @@ func (l *lane) replyLocked(x *exchange, r *store.Reply, now micros) {
 	if a == &l.main {
 		if r.Cleared {
 			l.history = history{}
-			l.eachEndedLocked(func(c *call) { l.releaseLocked(c, allParts) })
+			l.eachEndedLocked(func(c *call) {
+				// A reset forgives what the call used, but not what it paid.
+				if l.releaseLocked(c, ratePart|learnedPart)&ratePart != 0 && l.policy.quota {
+					a.charge(l, l.policy.quotaOf(c.cost, 1), ratePart, now)
+				}
+			})
 			l.again = l.again || a.behind
 		}
 		a.acknowledge(r, now, func(at micros, cost store.Amounts) { l.history.add(l.policy, a.seq, at, cost) })
@@ -189,7 +194,7 @@ func (l *lane) replyLocked(x *exchange, r *store.Reply, now micros) {
 		a.acknowledge(r, now, func(micros, store.Amounts) {})
 	}
 
-	l.unhurried = x.busy && r.Waiting == 0 && !e.closed()
+	l.unhurried = x.busy && r.Roomy && !e.closed()
 	head, lastRefused := l.verdictsLocked(x, r, now)
 	if r.Spare != nil {
 		a.behind = true // until they are back

@@ -99,6 +99,8 @@ func (l *lane) failedLocked(cause error, down bool) {
 	l.compactLocked()
 	switch {
 	case down || e.closed() && l.holding == 0:
+	case lasting && l.holding == 0:
+		l.syncByLocked(now+max(lastingRetry, (now-l.usedAt)/2), now)
 	case lasting:
 		l.syncByLocked(now+lastingRetry, now)
 	default:
@@ -113,7 +115,7 @@ func (l *lane) grantOfflineLocked(w *waiter, now micros) {
 		l.startLocked(c, now, 0)
 		if l.policy.quota {
 			l.main.charge(l, l.policy.quotaOf(c.cost, -1), ratePart, now)
-			l.main.correct(store.Correction{From: l.policy.zeros(), To: l.policy.quotaOf(c.cost, 1)})
+			l.main.correct(l.policy, store.Correction{From: l.policy.zeros(), To: l.policy.quotaOf(c.cost, 1)})
 		}
 		if w.plan.use == store.Arrived {
 			l.chargeLocked(c, ratePart|learnedPart, now)

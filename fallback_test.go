@@ -403,3 +403,33 @@ func TestLocalShareFailsClosedWhereAPartWillNotDo(t *testing.T) {
 		})
 	}
 }
+
+func TestStoreChangedMayCloseTheTrap(t *testing.T) {
+	for name, cause := range map[string]error{"an outage": errors.New("down"), "a lasting error": store.ErrLasting} {
+		playAs(t, name, func(s *scene) {
+			faulty, closed := storetest.NewFaulty(s.store), make(chan struct{})
+			faulty.Fail(cause)
+			var trap *speedtrap.Trap
+			trap = s.trap(speedtrap.Config{Store: faulty, Limits: []speedtrap.Limit{speedtrap.PerSecond(1)}, Hooks: speedtrap.Hooks{
+				StoreChanged: func(string, error) {
+					_ = trap.Close()
+					close(closed)
+				},
+			}})
+			require.Error(s, s.call(trap))
+			<-closed
+			assert.ErrorIs(s, s.call(trap), speedtrap.ErrClosed)
+		})
+	}
+}
+
+func TestALastingErrorIsNotRetriedForAWholeWindow(t *testing.T) {
+	play(t, func(s *scene) {
+		faulty := storetest.NewFaulty(s.store)
+		faulty.Fail(store.ErrLasting)
+		trap := s.trap(speedtrap.Config{Store: faulty, Limits: []speedtrap.Limit{speedtrap.PerHour(1)}, Lease: 5 * sec})
+		require.Error(s, s.call(trap))
+		s.at(2 * time.Minute)
+		assert.Zero(s, trap.Lanes())
+	})
+}

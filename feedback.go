@@ -104,7 +104,7 @@ func (l *lane) learnLocked(c *call, budgets []headers.Budget, status int, now mi
 	// With spare permits the news can wait, unless it says that they are too many.
 	urgent := l.spare.left == nil && (len(budgets) > 0 || len(p.limits) == 0)
 	// A bare server error may come from a gateway, and not show what the API would.
-	l.news.heard = l.news.heard || len(p.limits) == 0 && (status < 500 || len(budgets) > 0)
+	l.news.heard = l.news.heard || status < 500 || len(budgets) > 0
 	if len(budgets) > 0 {
 		l.releaseLocked(c, learnedPart)
 	}

@@ -19,8 +19,9 @@ const downAfter = 3
 // health is what a trap knows of its store. While the store is down, lanes leave
 // it alone, and one goroutine finds out when it is back.
 type health struct {
-	outage   atomic.Pointer[outage] // nil while the store is up
-	troubled atomic.Bool            // the rest is not all zero
+	outage   atomic.Pointer[outage]        // nil while the store is up
+	reported atomic.Pointer[chan struct{}] // closed once the latest change has been
+	troubled atomic.Bool                   // the rest is not all zero
 
 	mu        sync.Mutex // guards the rest
 	failures  int
@@ -130,13 +131,23 @@ func (h *health) wait() {
 	}
 }
 
+// storeChanged reports in order, on a goroutine that nothing waits for, so that
+// the hook may use the trap or close it.
 func (e *engine) storeChanged(err error) {
-	if err != nil {
-		e.Logger.Error("speedtrap: the store is unavailable", slog.String("trap", e.Name), slog.Any("error", err))
-	} else {
-		e.Logger.Info("speedtrap: the store is back", slog.String("trap", e.Name))
-	}
-	if e.Hooks.StoreChanged != nil {
-		e.Hooks.StoreChanged(e.Name, err)
-	}
+	done := make(chan struct{})
+	previous := e.health.reported.Swap(&done)
+	go func() {
+		defer close(done)
+		if previous != nil {
+			<-*previous
+		}
+		if err != nil {
+			e.Logger.Error("speedtrap: the store is unavailable", slog.String("trap", e.Name), slog.Any("error", err))
+		} else {
+			e.Logger.Info("speedtrap: the store is back", slog.String("trap", e.Name))
+		}
+		if e.Hooks.StoreChanged != nil {
+			e.Hooks.StoreChanged(e.Name, err)
+		}
+	}()
 }

@@ -1,6 +1,7 @@
 package speedtrap_test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -163,4 +164,16 @@ func TestAKeyThatCannotUseItsTurnGivesItUp(t *testing.T) {
 			assert.LessOrEqual(s, next.ranAt(), 1100*ms)
 		})
 	}
+}
+
+func TestPrintingShowsNoKey(t *testing.T) {
+	play(t, func(s *scene) {
+		key := speedtrap.Key("hunter2")
+		view := s.rejecting(speedtrap.PerHour(1)).For("hunter2")
+		for _, verb := range []string{"%v", "%+v", "%#v", "%s"} {
+			printed := fmt.Sprintf(strings.Repeat(verb, 4), key, view,
+				speedtrap.Config{Defaults: []speedtrap.Option{key}}, speedtrap.Route{Trap: view, Options: []speedtrap.Option{key}})
+			assert.NotContains(s, printed, "hunter2", verb)
+		}
+	})
 }

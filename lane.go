@@ -45,7 +45,7 @@ type lane struct {
 
 	spare     spare
 	refused   refused
-	unhurried bool // the trap is busy, and nobody was waiting on the key
+	unhurried bool // the trap is busy, and the key far from its limits
 	calls     int  // decided since the last request
 
 	main    account
@@ -128,7 +128,7 @@ var errReplan = errors.New("speedtrap: the limits have changed")
 // changedLocked drops what the lane assumed about its key.
 func (l *lane) changedLocked(micros) {
 	l.refused = refused{}
-	if l.state != laneResting || l.spare.left != nil || len(l.line) > 0 || l.holding > 0 {
+	if l.unreportedLocked() || len(l.line) > 0 || l.holding > 0 {
 		l.outdated = true
 		l.spare.drop()
 		l.syncLocked()
@@ -138,7 +138,7 @@ func (l *lane) changedLocked(micros) {
 // doubtLocked has the store check that it still knows the lane.
 func (l *lane) doubtLocked(now micros) {
 	l.changedLocked(now)
-	if l.history.until(l.policy) > now || l.local != nil || l.unreportedLocked() {
+	if l.history.until(l.policy) > now || l.local != nil {
 		l.syncLocked()
 	}
 }
@@ -241,8 +241,11 @@ func (l *lane) retireAtLocked() micros {
 	case l.engine.closed() && (!unreported || l.main.failing):
 		return 0
 	case unreported && l.main.failing:
-		// By then it would have aged out, had the store been told.
-		return max(l.pausedUntil, l.usedAt+l.policy.longest+lingerLeases*l.engine.lease)
+		at := l.usedAt + lingerLeases*l.engine.lease
+		if l.main.owes() {
+			at += l.policy.longest // by when it would have aged out, had the store been told
+		}
+		return max(at, l.pausedUntil, l.history.until(l.policy))
 	case unreported:
 		return never
 	}

@@ -2,6 +2,7 @@ package speedtrap
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
@@ -16,6 +17,9 @@ type Option struct {
 	n    int64
 	f    float64
 }
+
+// Format prints no more than the type, as a [Key] may be a credential.
+func (Option) Format(f fmt.State, _ rune) { fmt.Fprint(f, "speedtrap.Option") }
 
 type optionKind uint8
 

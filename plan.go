@@ -31,6 +31,9 @@ type terms struct {
 	maxWait  micros // 0 to be rejected
 	use      store.Use
 	status   *Status // where to put the status that comes with the decision
+
+	sequel     bool // of an earlier call, whose limits may be out of date
+	sharesSlot bool // with the Run around it
 }
 
 func (p *plan) clone() *plan {
@@ -93,9 +96,12 @@ func (p *plan) replan() *plan {
 	}
 	q.cost = q.policy.defaultCost()
 	for i, r := range p.policy.rules {
-		if !perCall(r) {
+		if !perCall(r) && (!p.sharesSlot || r.Kind != store.Concurrency) {
 			_ = q.policy.setCost(q.cost, r.Unit, p.cost[i]) // it was valid before
 		}
+	}
+	if q.sharesSlot {
+		q.cost = q.policy.only(ratePart|learnedPart, q.cost)
 	}
 	q.err = q.check()
 	return q

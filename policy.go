@@ -44,8 +44,8 @@ type policy struct {
 	// reportDelay is how long a charge may wait for another request to ride on. It
 	// is back-dated, so nothing is lost unless it would have aged out meanwhile.
 	reportDelay micros
-	// A busy trap waits longer if it can. That shows only in other processes'
-	// Status and WaitTime, as long as every window slides.
+	// A busy trap waits longer on a key far from its limits, if every window slides.
+	// Other processes then overestimate a wait, but find no less room.
 	busyReportDelay micros
 }
 

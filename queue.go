@@ -122,6 +122,11 @@ func (l *lane) enqueueLocked(c *call, first *waiter, now micros) *waiter {
 		l.restLocked(now)
 		return w
 	}
+	if err := l.policy.fits(p.cost, p.headroom); err != nil { // a sequel, under lower limits
+		l.finishLocked(w, err, true)
+		l.restLocked(now)
+		return w
+	}
 	i := l.line.insert(w)
 	if w.giveUp > 0 && i > 0 && l.line[i-1].listed {
 		// It is sure to wait. Unless someone wants to know for how long, the store

@@ -1,6 +1,7 @@
 package speedtrap_test
 
 import (
+	"context"
 	"errors"
 	"strconv"
 	"testing"
@@ -167,4 +168,41 @@ func TestSettleCorrectsAQuota(t *testing.T) {
 			assert.Equal(s, 40, s.balance(trap))
 		})
 	}
+}
+
+func TestAQuotaPaysForEachCallOnce(t *testing.T) {
+	tokens := speedtrap.Quota().Of("tokens")
+	playAs(t, "when a thousand settle together", func(s *scene) {
+		trap := s.trap(speedtrap.Config{Limits: []speedtrap.Limit{tokens}, Store: distantStore{s.store, ms}})
+		require.NoError(s, trap.SetQuota(s.Context(), 1_000_000))
+		for range 1000 {
+			s.jobs.Go(func() {
+				assert.NoError(s, trap.Run(s.Context(), func(ctx context.Context) error {
+					time.Sleep(sec/2 - s.now())
+					return speedtrap.Settle(ctx, "tokens", 10)
+				}, speedtrap.Units("tokens", 100)))
+			})
+		}
+		s.jobs.Wait()
+		assert.Equal(s, 990_000, s.balance(trap))
+	})
+	playAs(t, "when its request is sent after MaxLag", func(s *scene) {
+		trap := s.rejecting(tokens)
+		require.NoError(s, trap.SetQuota(s.Context(), 5000))
+		require.NoError(s, trap.Run(s.Context(), func(ctx context.Context) error {
+			time.Sleep(2 * sec)
+			require.NoError(s, roundTrip(s.scripted(respond(200)).behind(trap), getRequest(ctx)))
+			return speedtrap.Settle(ctx, "tokens", 10)
+		}, speedtrap.Units("tokens", 4000)))
+		assert.Equal(s, 4990, s.balance(trap))
+	})
+	playAs(t, "when the trap is reset before it is charged", func(s *scene) {
+		trap := s.rejecting(speedtrap.Quota())
+		require.NoError(s, trap.SetQuota(s.Context(), 10))
+		_, err := trap.Take(s.Context(), speedtrap.Cost(7))
+		require.NoError(s, err)
+		require.NoError(s, trap.Reset(s.Context()))
+		s.at(time.Minute)
+		assert.Equal(s, 3, s.balance(trap))
+	})
 }

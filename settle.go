@@ -1,6 +1,7 @@
 package speedtrap
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -63,9 +64,10 @@ func (l *lane) recostLocked(c *call, cost store.Amounts) (more store.Amounts) {
 	p, now := l.policy, l.engine.now()
 	more, unspent := p.zeros(), p.zeros()
 	// A refund is dated by the charge, but for a quota by the admission that paid
-	// for it, as a balance that was set since owes nothing.
+	// for it, as a balance that was set since owes nothing. A call that the store
+	// did not admit pays when it is reported.
 	charged := store.Correction{From: p.zeros(), To: p.zeros()}
-	paid := store.Correction{From: p.zeros(), To: p.zeros(), At: c.admittedAt}
+	paid := store.Correction{From: p.zeros(), To: p.zeros(), At: cmp.Or(c.admittedAt, never)}
 	for i, part := range p.parts {
 		from, to, held := c.cost[i], cost[i], c.held&part != 0
 		more[i] = max(0, to-from)
@@ -84,16 +86,16 @@ func (l *lane) recostLocked(c *call, cost store.Amounts) (more store.Amounts) {
 	c.cost, l.main.behind, l.usedAt = cost, true, now
 	if !slices.Equal(paid.From, paid.To) {
 		l.main.charge(l, unspent, ratePart, now)
-		l.main.correct(paid)
+		l.main.correct(l.policy, paid)
 	}
 	if !slices.Equal(charged.From, charged.To) {
 		if l.local != nil {
-			l.local.correct(charged) // with no time, so it gives nothing back
+			l.local.correct(l.policy, charged) // with no time, so it gives nothing back
 		}
 		if c.admittedAt > 0 {
 			charged.At = c.admittedAt + c.at - c.admitted
 		}
-		l.main.correct(charged)
+		l.main.correct(l.policy, charged)
 	}
 	return more
 }

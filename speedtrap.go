@@ -19,6 +19,7 @@ package speedtrap
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync/atomic"
 )
@@ -75,8 +76,8 @@ func (t *Trap) Limits() []Limit {
 	return nil
 }
 
-// String returns the trap's name, so that printing a view does not print its key.
-func (t *Trap) String() string { return t.engine.Name }
+// Format prints the trap's name for every verb, and so never a view's key.
+func (t *Trap) Format(f fmt.State, _ rune) { fmt.Fprint(f, t.engine.Name) }
 
 // Run calls fn once the limits allow it, and returns fn's error untouched.
 // If fn is not called, nothing is used and the error says why.

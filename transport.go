@@ -44,8 +44,8 @@ type Transport struct {
 	Classify func(*http.Response, Feedback) Feedback
 
 	// Retries is how many times a refused request is sent again, if its body can
-	// be. Each waits for admission within the context and MaxWait, or for a minute
-	// in Reject mode; if it cannot, the refusal is returned. Zero suits SDKs, which
+	// be. Each waits for admission within the context and MaxWait, which in Reject
+	// mode defaults to a minute; if it cannot, the refusal is returned. Zero suits SDKs, which
 	// have retries of their own.
 	Retries int
 

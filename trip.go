@@ -37,14 +37,16 @@ func (e *engine) startTrip(ctx context.Context, p *plan, retry bool) (*trip, err
 		}
 		p = run.plan
 	}
-	if shared != nil && p.policy.slots {
-		// Calls that wait for the slot must not hold up the call that has it.
+	if (run != nil || retry) && p.err == nil {
 		p = p.clone()
-		p.priority, p.cost = maxPriority+1, p.policy.only(ratePart|learnedPart, p.cost)
-	}
-	if retry && p.maxWait == 0 {
-		p = p.clone()
-		p.maxWait = e.patience(retryPatience)
+		p.sequel = true
+		if shared != nil && p.policy.slots {
+			// Calls that wait for the slot must not hold up the call that has it.
+			p.sharesSlot, p.priority, p.cost = true, maxPriority+1, p.policy.only(ratePart|learnedPart, p.cost)
+		}
+		if retry && p.maxWait == 0 {
+			p.maxWait = e.patience(retryPatience)
+		}
 	}
 	t := &trip{run: shared}
 	defer func() {
@@ -83,6 +85,11 @@ func (c *call) join() (first bool, shared *call) {
 	}
 	if !c.sending {
 		l.probe.endedLocked(l, c, false) // the round trip can be the probe instead
+	}
+	if first && l.policy.quota { // and pays in its place
+		cost := l.policy.quotaOf(c.cost, -1)
+		cost.Add(c.cost)
+		l.recostLocked(c, cost)
 	}
 	return false, c
 }

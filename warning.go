@@ -46,7 +46,8 @@ type Hooks struct {
 	Refused func(ctx context.Context, trap string)
 
 	// StoreChanged is called once with the cause when the store goes down or
-	// gives a lasting error, and once with nil when it works again.
+	// gives a lasting error, and once with nil when it works again. It runs on a
+	// goroutine of its own.
 	StoreChanged func(trap string, err error)
 }
 

@@ -36,8 +36,8 @@ func (r *reader) flag() bool           { return r.int() == 1 }
 func decodeReply(req *store.Request, answer string) (r *store.Reply, controls []string, err error) {
 	n := reader{rest: []byte(answer)}
 	r = &store.Reply{
-		Now: n.micros(), Lost: n.flag(), Cleared: n.flag(), Recalled: n.flag(), Retry: n.micros(), Waiting: n.int(),
-		Stopped: n.flag(), Draining: n.flag(), Paused: n.micros(), Strikes: n.int(),
+		Now: n.micros(), Lost: n.flag(), Cleared: n.flag(), Recalled: n.flag(), Retry: n.micros(), Roomy: n.flag(),
+		Waiting: n.int(), Stopped: n.flag(), Draining: n.flag(), Paused: n.micros(), Strikes: n.int(),
 	}
 	if depth, round := n.int(), n.micros(); round > 0 {
 		r.Probe = store.Probe{Path: req.Key.Lineage()[depth].Path, Round: round}

@@ -122,6 +122,7 @@ type Reply struct {
 	// Retry is when the first waiter should ask again, unless an Event comes first.
 	Retry Micros
 
+	Roomy    bool  // nobody waits, and no limit is more than half in use
 	Waiting  int64 // calls queued on the key, fleet-wide
 	Stopped  bool
 	Draining bool

@@ -255,7 +255,9 @@ func (x *exchange) take(cost store.Amounts, use store.Use) {
 		for _, i := range v.limits {
 			c := x.counters[i]
 			c.quota.pay(cost[i])
-			c.grantedAt = x.now
+			if c.heard || c.held == 0 || len(c.budgets) > 0 {
+				c.grantedAt = x.now // else it dates the wait for the first answer
+			}
 			if use == store.Hold || c.limit.Kind == store.Concurrency {
 				c.held += cost[i]
 				v.record.held[i] += cost[i]

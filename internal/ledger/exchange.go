@@ -228,6 +228,8 @@ func (x *exchange) describe() {
 	r, own, g := x.reply, x.visits[0], x.gate
 	r.Waiting, r.Stopped, r.Draining = own.waiting, g.stopped, !g.stopped && g.frozenAt != store.Forever
 	r.Paused, r.Strikes, r.Probe = max(0, g.pausedUntil-x.now), g.strikes, g.probe
+	r.Roomy = !slices.ContainsFunc(x.visits, func(v *visit) bool { return v.waiting > 0 }) &&
+		!slices.ContainsFunc(x.counters, func(c *counter) bool { return c.capped() && c.meter().used(c)+c.held > c.limit.Max/2 })
 	if h := own.holders[x.req.Holder]; h != nil {
 		r.Receipt = store.Receipt{Seq: h.seq, First: h.first, At: h.at}
 		for n, v := range x.visits {

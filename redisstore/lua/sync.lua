@@ -157,6 +157,13 @@ local function exchange(reply)
   for _, v in ipairs(writing and visits or NONE) do save(v) end
 end
 
+local function roomy()
+  for _, c in ipairs(counters) do
+    if capped(c) and c.meter.used(c) + c.held > c.max / 2 then return false end
+  end
+  return visits[1].scope.waiting + visits[#visits].scope.waiting == 0
+end
+
 local function answer(k)
   local controls = open(k)
   local own, pool = visits[1], visits[2]
@@ -179,10 +186,11 @@ local function answer(k)
 
   local record = own.record or own.was or NONE
   local spare = not lost and record.seq == req.seq and record.spare
-  reply[1] = struct.pack('<dddddddddddddddddd',
-    now, lost and 1 or 0, wasCleared and 1 or 0, recalled and 1 or 0, retry, own.scope.waiting,
-    req.stopped and 1 or 0, not req.stopped and gate.frozenAt ~= FOREVER and 1 or 0, max(0, gate.pausedUntil - now),
-    gate.strikes, gate.probeDepth, gate.probeRound, record.seq or 0, record.first or 0, record.at or 0,
+  reply[1] = struct.pack('<ddddddddddddddddddd',
+    now, lost and 1 or 0, wasCleared and 1 or 0, recalled and 1 or 0, retry, roomy() and 1 or 0,
+    own.scope.waiting, req.stopped and 1 or 0, not req.stopped and gate.frozenAt ~= FOREVER and 1 or 0,
+    max(0, gate.pausedUntil - now), gate.strikes, gate.probeDepth, gate.probeRound,
+    record.seq or 0, record.first or 0, record.at or 0,
     record.seq and own.scope.expires or 0, record.seq and pool and pool.scope.expires or 0, spare and 1 or 0)
   if spare then reply[2] = struct.pack('<' .. ('d'):rep(#spare), unpack(spare)) end
   if controls then reply[#reply + 1] = pack(controls) end
