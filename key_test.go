@@ -1,6 +1,7 @@
 package speedtrap_test
 
 import (
+	"context"
 	"fmt"
 	"strings"
 	"testing"
@@ -162,6 +163,39 @@ func TestAKeyThatCannotUseItsTurnGivesItUp(t *testing.T) {
 			s.at(100 * ms)
 			require.NoError(s, block(s, there.For("a")))
 			assert.LessOrEqual(s, next.ranAt(), 1100*ms)
+		})
+	}
+}
+
+func TestAKeyGivesUpItsTurnOnceAnotherProcessFillsItsOwnLimit(t *testing.T) {
+	limits := []speedtrap.Limit{speedtrap.PerSecond(10).Shared(), speedtrap.PerMinute(100).Of("tokens")}
+	settle := func(ctx context.Context, key *speedtrap.Trap) error {
+		return key.Run(ctx, func(ctx context.Context) error {
+			time.Sleep(200 * ms)
+			return speedtrap.Settle(ctx, "tokens", 100)
+		}, estimate(1))
+	}
+	for name, c := range map[string]struct {
+		maxLag time.Duration
+		fill   func(context.Context, *speedtrap.Trap) error
+	}{
+		"with an urgent call": {sec, func(ctx context.Context, key *speedtrap.Trap) error {
+			time.Sleep(200 * ms)
+			return key.Run(ctx, lasting(0), speedtrap.Priority(1), estimate(100))
+		}},
+		"by raising a held cost":    {sec, settle},
+		"by raising a charged cost": {50 * ms, settle},
+	} {
+		playAs(t, name, func(s *scene) {
+			cfg := speedtrap.Config{Limits: limits, Mode: speedtrap.Queue, MaxLag: c.maxLag}
+			here, there := s.trap(cfg), s.trap(cfg)
+			require.NoError(s, s.call(here.For("early"), speedtrap.Cost(5), estimate(0)))
+			s.jobs.Go(func() { assert.NoError(s, c.fill(s.Context(), there.For("a"))) })
+			s.at(ms)
+			s.spawn(here.For("a"), speedtrap.Cost(8), estimate(10))
+			s.at(100 * ms)
+			next := s.spawn(here.For("b"), estimate(0))
+			assert.Equal(s, 200*ms, next.ranAt())
 		})
 	}
 }

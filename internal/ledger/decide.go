@@ -95,9 +95,22 @@ func (x *exchange) decide() {
 	}
 	if x.writing {
 		own.record.line, own.record.granted = line, granted
-		if pool := x.pool(); pool != nil && pool.servedAt < x.now && pool.fellBack() {
-			pool.freed = true
+		if pool := x.pool(); pool != nil {
+			x.reviewTurns(own, pool)
 		}
+	}
+}
+
+// reviewTurns wakes the waiters whose turn at the pool may have changed.
+func (x *exchange) reviewTurns(own, pool *visit) {
+	if pool.servedAt < x.now && pool.fellBack() {
+		pool.freed = true
+	}
+	// The key's own limits may now block the holder that has its turn, which
+	// must then give that up.
+	sameKey := func(r rival) bool { return r.path == x.req.Key.Path }
+	if x.rose && slices.ContainsFunc(pool.front.rivals, sameKey) {
+		own.freed = true
 	}
 }
 
@@ -246,6 +259,7 @@ func (j *judgement) stays(patience micros) bool {
 
 // take gives the holder a cost.
 func (x *exchange) take(cost store.Amounts, use store.Use) {
+	x.rose = true
 	for _, v := range x.visits {
 		v.servedAt, v.progress = x.now, true
 		if use == store.Look {

@@ -19,6 +19,7 @@ type exchange struct {
 	// Only the first copy of the holder's latest request may write.
 	writing   bool
 	heldUntil micros // nothing is admitted before, as usage may be missing
+	rose      bool   // the key has taken more, by a grant or a raised cost
 
 	reply  *store.Reply
 	events []store.Event

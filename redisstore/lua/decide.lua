@@ -95,6 +95,7 @@ local function stays(j, patience)
 end
 
 local function take(cost, use)
+  req.rose = true
   for _, v in ipairs(visits) do
     local record = v.record
     v.scope.servedAt, v.progress, v.freed = now, true, v.freed or use == LOOK
@@ -204,6 +205,9 @@ local function decide(reply)
       was, is = was[1], is and is[1]
       local fellBack = not is or was.priority > is.priority or was.priority == is.priority and was.since < is.since
       pool.freed = pool.freed or fellBack
+    end
+    for _, r in ipairs(req.rose and pool and pool.rivals or NONE) do
+      own.freed = own.freed or r.path == req.path
     end
   end
 end
