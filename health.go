@@ -131,9 +131,18 @@ func (h *health) wait() {
 	}
 }
 
-// storeChanged reports in order, on a goroutine that nothing waits for, so that
-// the hook may use the trap or close it.
+// storeChanged logs at once, so that no line comes after Close. It calls the hook
+// in order, on a goroutine that nothing waits for, so that the hook may use the
+// trap or close it.
 func (e *engine) storeChanged(err error) {
+	if err != nil {
+		e.Logger.Error("speedtrap: the store is unavailable", slog.String("trap", e.Name), slog.Any("error", err))
+	} else {
+		e.Logger.Info("speedtrap: the store is back", slog.String("trap", e.Name))
+	}
+	if e.Hooks.StoreChanged == nil {
+		return
+	}
 	done := make(chan struct{})
 	previous := e.health.reported.Swap(&done)
 	go func() {
@@ -141,13 +150,6 @@ func (e *engine) storeChanged(err error) {
 		if previous != nil {
 			<-*previous
 		}
-		if err != nil {
-			e.Logger.Error("speedtrap: the store is unavailable", slog.String("trap", e.Name), slog.Any("error", err))
-		} else {
-			e.Logger.Info("speedtrap: the store is back", slog.String("trap", e.Name))
-		}
-		if e.Hooks.StoreChanged != nil {
-			e.Hooks.StoreChanged(e.Name, err)
-		}
+		e.Hooks.StoreChanged(e.Name, err)
 	}()
 }
