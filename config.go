@@ -118,11 +118,13 @@ func FailOpen() Fallback { return Fallback{open: true} }
 // for the call.
 func LocalShare(instances int) Fallback { return Fallback{share: true, instances: instances} }
 
-// What a trap accepts, well above real use.
+// MaxKeyLen is the most bytes that a key may have.
+const MaxKeyLen = 8 << 10
+
+// What else a trap accepts, well above real use.
 const (
 	maxNameLen  = 256
 	maxUnitLen  = 64
-	maxKeyLen   = 8 << 10
 	maxKeyDepth = 8
 	maxLimits   = 16
 	maxPriority = 1_000_000

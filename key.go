@@ -23,8 +23,8 @@ func (k keyPath) child(key string) (keyPath, error) {
 	switch {
 	case key == "":
 		return k, errors.New("speedtrap: the key is empty")
-	case len(key) > maxKeyLen:
-		return k, fmt.Errorf("speedtrap: the key has %d bytes; want at most %d", len(key), maxKeyLen)
+	case len(key) > MaxKeyLen:
+		return k, fmt.Errorf("speedtrap: the key has %d bytes; want at most %d", len(key), MaxKeyLen)
 	case k.depth == maxKeyDepth:
 		return k, fmt.Errorf("speedtrap: keys nest at most %d deep", maxKeyDepth)
 	case k.depth > 0:

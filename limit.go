@@ -107,6 +107,14 @@ func (l Limit) Aligned(loc *time.Location) Limit {
 	return l
 }
 
+// Kind returns which arithmetic l uses.
+func (l Limit) Kind() store.Kind {
+	if l.aligned {
+		return store.Aligned
+	}
+	return l.kind
+}
+
 // String returns the call that makes l.
 func (l Limit) String() string {
 	var s string
@@ -181,14 +189,10 @@ func (l Limit) memory() micros {
 
 // rule is l as a store takes it, but for the zone, which depends on the date.
 func (l Limit) rule() store.Limit {
-	r := store.Limit{
-		Kind: l.kind, Unit: l.unit, Shared: l.shared,
+	return store.Limit{
+		Kind: l.Kind(), Unit: l.unit, Shared: l.shared,
 		Window: store.Span(l.window), Max: int64(l.max), Refill: int64(l.refill),
 	}
-	if l.aligned {
-		r.Kind = store.Aligned
-	}
-	return r
 }
 
 // zoneAt describes loc around now. It starts an hour back, so that a store whose

@@ -11,9 +11,9 @@ import (
 	"net/http"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/speedtrap/speedtrap"
+	"github.com/speedtrap/speedtrap/store"
 )
 
 // Config describes a [Guard]. It needs Trap, Anonymous or both. Neither may have
@@ -56,10 +56,10 @@ func New(cfg Config) (*Guard, error) {
 	case cfg.Trap != nil && cfg.Anonymous != nil && cfg.Trap.Name() == cfg.Anonymous.Name():
 		return nil, fmt.Errorf("middleware: Config.Anonymous is named %q, as Config.Trap is; want a trap of another name", cfg.Trap.Name())
 	}
-	if l, ok := find(cfg.Trap, "Concurrency"); ok {
+	if l, ok := find(cfg.Trap, store.Concurrency); ok {
 		return nil, fmt.Errorf("middleware: Config.Trap has %v; a guard does not follow a request to its end", l)
 	}
-	if l, ok := find(cfg.Anonymous, "Concurrency", "Quota"); ok {
+	if l, ok := find(cfg.Anonymous, store.Concurrency, store.Quota); ok {
 		return nil, fmt.Errorf("middleware: Config.Anonymous has %v; want only limits that refill", l)
 	}
 	for i, p := range cfg.TrustedProxies {
@@ -77,11 +77,11 @@ func New(cfg Config) (*Guard, error) {
 	return &Guard{cfg}, nil
 }
 
-// find returns a limit of trap that one of the constructors made.
-func find(trap *speedtrap.Trap, constructors ...string) (speedtrap.Limit, bool) {
+// find returns a limit of trap that is of one of the kinds.
+func find(trap *speedtrap.Trap, kinds ...store.Kind) (speedtrap.Limit, bool) {
 	if trap != nil {
 		for _, l := range trap.Limits() {
-			if name, _, _ := strings.Cut(l.String(), "("); slices.Contains(constructors, name) {
+			if slices.Contains(kinds, l.Kind()) {
 				return l, true
 			}
 		}
@@ -115,9 +115,6 @@ func (g *Guard) admit(h http.Header, r *http.Request, opts []speedtrap.Option) e
 	return err
 }
 
-// maxToken is the longest key that a trap takes.
-const maxToken = 8 << 10
-
 // trapFor returns the view that counts the sender of r.
 func (g *Guard) trapFor(r *http.Request) (*speedtrap.Trap, error) {
 	var token string
@@ -125,8 +122,8 @@ func (g *Guard) trapFor(r *http.Request) (*speedtrap.Trap, error) {
 		token = g.cfg.Token(r)
 	}
 	switch {
-	case len(token) > maxToken:
-		return nil, fmt.Errorf("%w: it is longer than %d bytes", ErrNoToken, maxToken)
+	case len(token) > speedtrap.MaxKeyLen:
+		return nil, fmt.Errorf("%w: it is longer than %d bytes", ErrNoToken, speedtrap.MaxKeyLen)
 	case token != "":
 		return g.cfg.Trap.For(token), nil
 	case g.cfg.Anonymous == nil:

@@ -27,8 +27,6 @@ const (
 	idleConns = 1024
 	// smallBody is the longest request body that is read before it queues.
 	smallBody = 64 << 10
-	// longestKey is the most that a trap takes.
-	longestKey = 8 << 10
 )
 
 // A forwarder is the proxy's handler. It logs no path, query or header.
@@ -82,7 +80,7 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		answer(w, http.StatusBadRequest, "not_a_forward_proxy", "Use this address as the API's base URL, not as an HTTP proxy.")
 	case f.confined && slices.Contains(strings.Split(r.URL.Path, "/"), ".."):
 		answer(w, http.StatusBadRequest, "bad_path", `The path has a ".." segment.`)
-	case len(r.Header.Get(f.keyHeader)) > longestKey:
+	case len(r.Header.Get(f.keyHeader)) > speedtrap.MaxKeyLen:
 		answer(w, http.StatusBadRequest, "key_too_long", "The key header is longer than 8 KiB.")
 	case prepareBody(w, r) != nil:
 		answer(w, http.StatusBadRequest, "bad_body", "The request's body was cut short.")

@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/speedtrap/speedtrap"
 	"github.com/speedtrap/speedtrap/internal/apitest"
 	"github.com/speedtrap/speedtrap/internal/redistest"
 )
@@ -143,8 +144,8 @@ func TestProxyRefusals(t *testing.T) {
 		refused := call(t.Context(), proxy, "", "X-Key", "a")
 		assert.Equal(t, http.StatusTooManyRequests, refused.status)
 		assert.Regexp(t, `^3\d\d\d$`, refused.header.Get("Retry-After"))
-		assert.Equal(t, http.StatusOK, call(t.Context(), proxy, "", "X-Key", strings.Repeat("b", longestKey)).status)
-		assert.Equal(t, http.StatusBadRequest, call(t.Context(), proxy, "", "X-Key", strings.Repeat("b", longestKey+1)).status)
+		assert.Equal(t, http.StatusOK, call(t.Context(), proxy, "", "X-Key", strings.Repeat("b", speedtrap.MaxKeyLen)).status)
+		assert.Equal(t, http.StatusBadRequest, call(t.Context(), proxy, "", "X-Key", strings.Repeat("b", speedtrap.MaxKeyLen+1)).status)
 	}
 
 	s := shell{t: t}
