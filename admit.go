@@ -90,8 +90,9 @@ func (e *engine) seek(ctx context.Context, p *plan, via door, a *admission) {
 		c, now := e.newCall(ctx, p, via), e.now()
 		l := e.lockLane(p)
 		current := p.base == e.policy.Load()
-		if current && l.policy != p.policy && !p.sequel {
-			l.adoptLocked(p.policy)
+		// A sequel brings the trap's new limits, but not its view's old ones.
+		if current && (l.base != p.base || l.policy != p.policy && !p.sequel) {
+			l.adoptLocked(p.policy, p.base)
 		}
 		if l.spare.covers(p, now) {
 			a.call = c

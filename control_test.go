@@ -3,6 +3,7 @@ package speedtrap_test
 import (
 	"context"
 	"errors"
+	"net/http"
 	"strconv"
 	"testing"
 	"time"
@@ -302,6 +303,27 @@ func TestChangedLimitsAndCallsUnderWay(t *testing.T) {
 			require.NoError(s, trap.SetLimits(speedtrap.Concurrency(1), speedtrap.PerSecond(200)))
 			return roundTrip(transport, getRequest(ctx))
 		}))
+	})
+	playAs(t, "a Run's later requests keep to a lower limit", func(s *scene) {
+		trap := s.rejecting(speedtrap.PerMinute(1000))
+		transport := s.scripted(respond(200), respond(200), respond(200)).behind(trap)
+		speeding(s, trap.Run(s.Context(), func(ctx context.Context) error {
+			require.NoError(s, roundTrip(transport, getRequest(ctx)))
+			require.NoError(s, trap.SetLimits(speedtrap.PerMinute(2)))
+			require.NoError(s, roundTrip(transport, getRequest(ctx)))
+			return roundTrip(transport, getRequest(ctx))
+		}))
+	})
+	playAs(t, "a retry keeps to a lower limit", func(s *scene) {
+		trap := s.queueing(speedtrap.PerMinute(1000))
+		transport := s.scripted(respond(429), respond(200)).behind(trap)
+		transport.Retries = 1
+		transport.Classify = func(_ *http.Response, f speedtrap.Feedback) speedtrap.Feedback {
+			assert.NoError(s, trap.SetLimits(speedtrap.PerMinute(1)))
+			return f
+		}
+		require.NoError(s, roundTrip(transport, getRequest(s.Context())))
+		assert.GreaterOrEqual(s, s.now(), time.Minute)
 	})
 	playAs(t, "a waiting Take cannot come to hold a slot", func(s *scene) {
 		trap := s.queueing(speedtrap.PerMinute(1))

@@ -32,6 +32,7 @@ type lane struct {
 
 	mu      sync.Mutex // guards the rest, and the lane's calls and waiters
 	policy  *policy    // may change, but not in shape
+	base    *policy    // the trap's, when policy was adopted
 	retired bool
 
 	line     line
@@ -93,10 +94,10 @@ func (l *lane) locked(f func(l *lane, now micros)) {
 	}
 }
 
-// adoptLocked switches to limits of the same shape.
-func (l *lane) adoptLocked(p *policy) {
-	same := slices.Equal(l.policy.limits, p.limits)
-	l.policy = p
+// adoptLocked switches to limits of the same shape, which derive from base.
+func (l *lane) adoptLocked(p, base *policy) {
+	same := l.policy == p || slices.Equal(l.policy.limits, p.limits)
+	l.policy, l.base = p, base
 	if same {
 		return
 	}
@@ -109,8 +110,9 @@ func (l *lane) adoptLocked(p *policy) {
 // have kept their shape keep their place; the rest ask again in another lane.
 func (l *lane) replanLocked(now micros) {
 	var next *policy
+	base := l.engine.policy.Load()
 	l.dismissLocked(func(w *waiter) error {
-		p, err := w.plan.trap.policy(l.engine.policy.Load())
+		p, err := w.plan.trap.policy(base)
 		if err != nil || p.shape != l.id.shape {
 			return errReplan
 		}
@@ -118,7 +120,7 @@ func (l *lane) replanLocked(now micros) {
 		return nil
 	}, false)
 	if next != nil {
-		l.adoptLocked(next)
+		l.adoptLocked(next, base)
 	}
 	l.changedLocked(now)
 }
