@@ -22,9 +22,14 @@ type account struct {
 	offset  micros // the store's clock less ours, at least
 	charges []charge
 	fixes   []store.Correction
-	behind  bool // the store's record of the lane may be out of date
-	failing bool // the last request got no reply
-	lost    bool // the store wants the lane's history
+	// paidAt is when the store took payment for the calls that it did not admit,
+	// on its clock. It is never while any is owed.
+	paidAt micros
+
+	behind   bool // the store's record of the lane may be out of date
+	failing  bool // the last request got no reply
+	rejected bool // because of a lasting error, so it has had no effect
+	lost     bool // the store wants the lane's history
 }
 
 // A charge is cost that the API has counted, between about from and at.
@@ -63,7 +68,8 @@ func (a *account) charge(l *lane, cost store.Amounts, parts part, at micros) {
 func (a *account) correct(p *policy, fix store.Correction) {
 	fix.Seq = a.seq + 1
 	n := len(a.fixes)
-	if !a.failing || n < maxFixes || a.fixes[n-1].Seq != fix.Seq {
+	// One that the store may have applied has to keep its number.
+	if !a.failing || n < maxFixes || a.fixes[n-1].Seq != fix.Seq && !a.rejected {
 		a.fixes = append(a.fixes, fix)
 		return
 	}
@@ -78,6 +84,13 @@ func (a *account) correct(p *policy, fix store.Correction) {
 		}
 	}
 	a.fixes[n-1] = merged
+}
+
+// payLater notes what the quotas are owed for a hold that the store did not grant.
+func (a *account) payLater(l *lane, cost store.Amounts, now micros) {
+	a.charge(l, l.policy.quotaOf(cost, -1), ratePart, now)
+	a.correct(l.policy, store.Correction{From: l.policy.zeros(), To: l.policy.quotaOf(cost, 1)})
+	a.paidAt = never
 }
 
 // owes reports whether there is usage that the store has not acknowledged.
@@ -117,5 +130,8 @@ func (a *account) acknowledge(reply *store.Reply, now micros, keep func(at micro
 	for len(a.fixes) > 0 && a.fixes[0].Seq <= a.seq {
 		keep(now, increase(a.fixes[0]))
 		a.fixes = a.fixes[1:]
+	}
+	if a.paidAt == never && len(a.fixes) == 0 {
+		a.paidAt = reply.Now
 	}
 }

@@ -247,6 +247,9 @@ func (l *lane) retireAtLocked() micros {
 		if l.main.owes() {
 			at += l.policy.longest // by when it would have aged out, had the store been told
 		}
+		if l.policy.quota && len(l.main.fixes) > 0 {
+			at = max(at, l.usedAt+quotaDebtLife)
+		}
 		return max(at, l.pausedUntil, l.history.until(l.policy))
 	case unreported:
 		return never
@@ -254,8 +257,12 @@ func (l *lane) retireAtLocked() micros {
 	return max(l.usedAt+laneIdle, l.history.until(l.policy))
 }
 
-// lingerLeases is how many leases a lane keeps trying to report to a failing store.
-const lingerLeases = 12
+const (
+	// lingerLeases is how many leases a lane keeps trying to report to a failing store.
+	lingerLeases = 12
+	// quotaDebtLife is how long it does for a quota, from which nothing ages out.
+	quotaDebtLife = 24 * 60 * 60 * second
+)
 
 // A flush is a request that callers are waiting for.
 type flush struct {

@@ -44,7 +44,8 @@ func (c *call) settle(unit string, actual int64) (*flush, error) {
 	}
 	if l.retired {
 		// The call holds nothing any more, so any lane of its key can correct it.
-		past := &call{cost: c.cost, admitted: c.admitted, admittedAt: c.admittedAt, at: c.at}
+		// Its own no longer changes, and can be read without the lock.
+		past := &call{lane: l, cost: c.cost, admitted: c.admitted, admittedAt: c.admittedAt, at: c.at}
 		c.cost = cost
 		l.mu.Unlock()
 		c, l = past, c.engine.lockLane(c.plan)
@@ -67,7 +68,7 @@ func (l *lane) recostLocked(c *call, cost store.Amounts) (more store.Amounts) {
 	// for it, as a balance that was set since owes nothing. A call that the store
 	// did not admit pays when it is reported.
 	charged := store.Correction{From: p.zeros(), To: p.zeros()}
-	paid := store.Correction{From: p.zeros(), To: p.zeros(), At: cmp.Or(c.admittedAt, never)}
+	paid := store.Correction{From: p.zeros(), To: p.zeros(), At: cmp.Or(c.admittedAt, c.lane.main.paidAt)}
 	for i, part := range p.parts {
 		from, to, held := c.cost[i], cost[i], c.held&part != 0
 		more[i] = max(0, to-from)
@@ -75,9 +76,9 @@ func (l *lane) recostLocked(c *call, cost store.Amounts) (more store.Amounts) {
 			l.held[i] += to - from
 		}
 		switch {
-		case p.rules[i].Kind == store.Quota && (to < from || !held):
+		case p.rules[i].Kind == store.Quota:
 			if paid.From[i], paid.To[i] = from, to; held {
-				unspent[i] = from - to // charged, so that it is not also released
+				unspent[i] = from - to // charged, so that the changed hold does not count too
 			}
 		case part == ratePart && !held:
 			charged.From[i], charged.To[i] = from, to
