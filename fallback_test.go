@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"runtime"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -431,5 +433,54 @@ func TestALastingErrorIsNotRetriedForAWholeWindow(t *testing.T) {
 		require.Error(s, s.call(trap))
 		s.at(2 * time.Minute)
 		assert.Zero(s, trap.Lanes())
+	})
+}
+
+// A keyFailingStore gives a lasting error for the first key that it is asked about.
+type keyFailingStore struct {
+	store.Store
+	bad atomic.Pointer[store.Key]
+}
+
+func (f *keyFailingStore) Sync(ctx context.Context, req *store.Request) (*store.Reply, error) {
+	key := req.Key
+	if f.bad.CompareAndSwap(nil, &key); *f.bad.Load() == key {
+		return nil, errBadPassword
+	}
+	return f.Store.Sync(ctx, req)
+}
+
+func TestALastingErrorOnOneKeyIsReportedOnce(t *testing.T) {
+	play(t, func(s *scene) {
+		s.store.Store = &keyFailingStore{Store: s.store.Store}
+		t := s.strandable(speedtrap.Config{Lease: 5 * sec}, speedtrap.PerSecond(100))
+		require.Error(s, s.call(t.For("broken")))
+		for range 240 {
+			require.NoError(s, s.call(t.For("sound")))
+			s.at(s.now() + sec/2)
+		}
+		assert.Equal(s, []error{errBadPassword, nil}, t.reported())
+	})
+}
+
+// A slowLog takes a minute over each line.
+type slowLog struct{ lines atomic.Int64 }
+
+func (l *slowLog) Write(p []byte) (int, error) {
+	time.Sleep(time.Minute)
+	l.lines.Add(1)
+	return len(p), nil
+}
+
+func TestASlowLoggerHoldsUpCloseButNoCall(t *testing.T) {
+	play(t, func(s *scene) {
+		var log slowLog
+		t := s.strandable(speedtrap.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))}, speedtrap.PerSecond(100))
+		s.strand(t)
+		t.link.Heal()
+		s.at(3 * sec)
+		assert.NoError(s, s.call(t.Trap))
+		require.NoError(s, t.Close())
+		assert.EqualValues(s, 2, log.lines.Load())
 	})
 }

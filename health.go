@@ -19,16 +19,16 @@ const downAfter = 3
 // health is what a trap knows of its store. While the store is down, lanes leave
 // it alone, and one goroutine finds out when it is back.
 type health struct {
-	outage   atomic.Pointer[outage]        // nil while the store is up
-	reported atomic.Pointer[chan struct{}] // closed once the latest change has been
-	troubled atomic.Bool                   // the rest is not all zero
+	outage   atomic.Pointer[outage] // nil while the store is up
+	troubled atomic.Bool            // what mu guards is not all zero
 
-	mu        sync.Mutex // guards the rest
-	failures  int
-	failedAt  micros
-	faulty    *store.Key    // whose lasting error has been reported
-	faultyAt  micros        // of the last one; a key that is still in use has more
-	recovered chan struct{} // closed when the latest outage's goroutine has exited
+	recoveries, logs, hooks sequence
+
+	mu       sync.Mutex // guards the rest
+	failures int
+	failedAt micros
+	faulty   *store.Key // whose lasting error has been reported
+	faultyAt micros     // of the last one; a key that is still in use has more
 }
 
 type outage struct {
@@ -51,7 +51,8 @@ func (h *health) record(e *engine, req *store.Request, sentAt micros, err error)
 		}
 	case errors.Is(err, store.ErrLasting):
 		h.failures, h.faultyAt = 0, e.now()
-		if report = h.faulty == nil; report {
+		// A key that nobody calls retries so seldom that each try would seem a new fault.
+		if report = h.faulty == nil && len(req.Asks) > 0; report {
 			key := req.Key
 			h.faulty = &key
 		}
@@ -81,15 +82,7 @@ func (h *health) goDownLocked(e *engine, failed *store.Request, cause error) {
 		Key: failed.Key, Holder: e.instance, Limits: failed.Limits, Lease: e.lease,
 		Held: make(store.Amounts, len(failed.Limits)), Doubt: o.local != nil,
 	}
-	previous, done := h.recovered, make(chan struct{})
-	h.recovered = done
-	go func() {
-		defer close(done)
-		if previous != nil {
-			<-previous // so that reports come in order
-		}
-		e.recover(o, test)
-	}()
+	h.recoveries.add(func() { e.recover(o, test) })
 }
 
 // recover returns when the store is back or the trap is closed.
@@ -121,35 +114,24 @@ func (e *engine) recover(o *outage, test *store.Request) {
 	}
 }
 
-// wait returns once no goroutine is testing the store.
+// wait returns once no goroutine is testing the store, and all is logged. It does
+// not wait for the hook, which may be what is closing the trap.
 func (h *health) wait() {
-	h.mu.Lock()
-	done := h.recovered
-	h.mu.Unlock()
-	if done != nil {
-		<-done
-	}
+	h.recoveries.wait()
+	h.logs.wait()
 }
 
-// storeChanged logs at once, so that no line comes after Close. It calls the hook
-// in order, on a goroutine that nothing waits for, so that the hook may use the
-// trap or close it.
+// storeChanged reports in the background, so that a slow logger or hook holds up
+// no call, and either may use the trap.
 func (e *engine) storeChanged(err error) {
-	if err != nil {
-		e.Logger.Error("speedtrap: the store is unavailable", slog.String("trap", e.Name), slog.Any("error", err))
-	} else {
-		e.Logger.Info("speedtrap: the store is back", slog.String("trap", e.Name))
-	}
-	if e.Hooks.StoreChanged == nil {
-		return
-	}
-	done := make(chan struct{})
-	previous := e.health.reported.Swap(&done)
-	go func() {
-		defer close(done)
-		if previous != nil {
-			<-*previous
+	e.health.logs.add(func() {
+		if err != nil {
+			e.Logger.Error("speedtrap: the store is unavailable", slog.String("trap", e.Name), slog.Any("error", err))
+		} else {
+			e.Logger.Info("speedtrap: the store is back", slog.String("trap", e.Name))
 		}
-		e.Hooks.StoreChanged(e.Name, err)
-	}()
+	})
+	if hook := e.Hooks.StoreChanged; hook != nil {
+		e.health.hooks.add(func() { hook(e.Name, err) })
+	}
 }
