@@ -1,8 +1,10 @@
 package speedtrap_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -183,6 +185,18 @@ func TestAKeyGivesUpItsTurnOnceAnotherProcessFillsItsOwnLimit(t *testing.T) {
 			time.Sleep(200 * ms)
 			return key.Run(ctx, lasting(0), speedtrap.Priority(1), estimate(100))
 		}},
+		"with an urgent waiter": {sec, func(ctx context.Context, key *speedtrap.Trap) error {
+			first := key.Run(ctx, lasting(0), estimate(50))
+			time.Sleep(200 * ms)
+			return cmp.Or(first, key.Run(ctx, lasting(0), speedtrap.Priority(1), estimate(100)))
+		}},
+		"with a spent budget": {sec, func(ctx context.Context, key *speedtrap.Trap) error {
+			spent := baseFunc(func(*http.Request) (*http.Response, error) {
+				time.Sleep(200 * ms)
+				return respond(200, "X-RateLimit-Remaining: 0", "X-RateLimit-Reset: 30"), nil
+			})
+			return roundTrip(&speedtrap.Transport{Trap: key, Base: spent}, getRequest(speedtrap.WithOptions(ctx, estimate(1))))
+		}},
 		"by raising a held cost":    {sec, settle},
 		"by raising a charged cost": {50 * ms, settle},
 	} {
@@ -196,8 +210,29 @@ func TestAKeyGivesUpItsTurnOnceAnotherProcessFillsItsOwnLimit(t *testing.T) {
 			s.at(100 * ms)
 			next := s.spawn(here.For("b"), estimate(0))
 			assert.Equal(s, 200*ms, next.ranAt())
+			s.jobs.Wait()
 		})
 	}
+}
+
+func TestLoadAtASharedLimitDoesNotGrowWithTheFleet(t *testing.T) {
+	const processes, calls = 16, 800
+	play(t, func(s *scene) {
+		cfg := speedtrap.Config{
+			Limits: []speedtrap.Limit{speedtrap.PerSecond(100).Shared(), speedtrap.PerSecond(1000)},
+			Mode:   speedtrap.Queue, Store: distantStore{s.store, ms / 5},
+		}
+		var key [processes]*speedtrap.Trap
+		for i := range key {
+			key[i] = s.trap(cfg).For("a")
+		}
+		for i := range calls {
+			s.at(time.Duration(i) * 5 * ms)
+			s.spawnFunc(key[i%processes], lasting(time.Duration(15+i*7%40)*ms))
+		}
+		s.jobs.Wait()
+		assert.Less(s, s.store.syncs.Load(), int64(5*calls))
+	})
 }
 
 func TestPrintingShowsNoKey(t *testing.T) {

@@ -96,22 +96,33 @@ func (x *exchange) decide() {
 	if x.writing {
 		own.record.line, own.record.granted = line, granted
 		if pool := x.pool(); pool != nil {
-			x.reviewTurns(own, pool)
+			pool.freed = pool.freed || pool.servedAt < x.now && pool.fellBack()
+			own.ousted = x.ousts(own, pool)
 		}
 	}
 }
 
-// reviewTurns wakes the waiters whose turn at the pool may have changed.
-func (x *exchange) reviewTurns(own, pool *visit) {
-	if pool.servedAt < x.now && pool.fellBack() {
-		pool.freed = true
+// ousts reports whether another holder has the key's turn at the pool, though
+// our waiters or the key's own limits now stand in its way.
+func (x *exchange) ousts(own, pool *visit) bool {
+	if len(own.front.rivals) == 0 {
+		return false
 	}
-	// The key's own limits may now block the holder that has its turn, which
-	// must then give that up.
-	sameKey := func(r rival) bool { return r.path == x.req.Key.Path }
-	if x.rose && slices.ContainsFunc(pool.front.rivals, sameKey) {
-		own.freed = true
+	first := own.front.rivals[0].holder
+	if !slices.ContainsFunc(pool.front.rivals, func(r rival) bool { return r.id == first.id }) {
+		return false
 	}
+	cost := make(store.Amounts, len(x.ids))
+	x.addCost(cost, first, first.line[0].cost)
+	blocks := func(i int) bool {
+		c := x.counters[i]
+		if c.limit.Kind == store.Quota {
+			return cost[i] > c.quota.left()
+		}
+		wait, _, _ := c.outlook(0, 0, cost[i], c.most(first.line[0].headroom))
+		return cost[i] > 0 && wait > 0
+	}
+	return own.record.leads(first) || slices.ContainsFunc(own.limits, blocks)
 }
 
 // fellBack reports whether the holder has left the queue or moved back in it, so
@@ -259,7 +270,6 @@ func (j *judgement) stays(patience micros) bool {
 
 // take gives the holder a cost.
 func (x *exchange) take(cost store.Amounts, use store.Use) {
-	x.rose = true
 	for _, v := range x.visits {
 		v.servedAt, v.progress = x.now, true
 		if use == store.Look {

@@ -19,7 +19,6 @@ type exchange struct {
 	// Only the first copy of the holder's latest request may write.
 	writing   bool
 	heldUntil micros // nothing is admitted before, as usage may be missing
-	rose      bool   // the key has taken more, by a grant or a raised cost
 
 	reply  *store.Reply
 	events []store.Event
@@ -37,6 +36,7 @@ type visit struct {
 
 	progress bool // holds ended or the queue moved, as waiters foresee
 	freed    bool // room appeared that no waiter's timer allows for
+	ousted   bool // the first rival has the key's turn at the pool, and must give it up
 }
 
 func (x *exchange) run() *store.Reply {

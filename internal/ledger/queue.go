@@ -115,17 +115,23 @@ func (x *exchange) addCost(sum store.Amounts, h *holder, cost store.Amounts) {
 	}
 }
 
+// leads reports whether h, which may be nil, has a waiter ahead of all of other's.
+func (h *holder) leads(other *holder) bool {
+	return h != nil && len(h.line) > 0 && byFirstWaiter(h, other) < 0
+}
+
 // wake names the holders that should ask again: after progress those that have
 // no timer, and after an unforeseen gain all. It stops where the holds leave no
 // room, since their end will be progress again. A holder that has just become
 // first is always told, as its timer allowed for calls that may not have run.
 func (v *visit) wake(x *exchange) []string {
 	rivals := v.front.rivals
-	leads := func(h *holder) bool { return h != nil && len(h.line) > 0 && byFirstWaiter(h, rivals[0].holder) < 0 }
 	if len(rivals) == 0 {
 		return nil
 	}
-	handover := leads(v.was) && !leads(v.record)
+	handover := v.was.leads(rivals[0].holder) && !v.record.leads(rivals[0].holder)
+	// A key waits for a pool in single file, so its progress concerns only the first.
+	inFile := !v.pool && x.pool() != nil
 	var woken []string
 	demand := make(store.Amounts, len(x.ids))
 	for n, r := range rivals {
@@ -135,7 +141,7 @@ func (v *visit) wake(x *exchange) []string {
 				return woken
 			}
 		}
-		if r.parked && v.progress || v.freed || handover && n == 0 {
+		if v.freed || r.parked && v.progress && (n == 0 || !inFile) || n == 0 && (handover || v.ousted) {
 			woken = append(woken, r.id)
 		}
 	}

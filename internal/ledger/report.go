@@ -48,7 +48,6 @@ func (x *exchange) applyReport(v *visit) {
 			if c.quota != nil && (released < 0 || was.at >= c.quota.setAt) {
 				c.quota.pay(-released)
 			}
-			x.rose = x.rose || released < 0
 			v.progress = v.progress || req.Held[i] < was.held[i]
 			// These two kinds end every hold this way, and their waiters expect it.
 			v.freed = v.freed || released > 0 && c.limit.Kind != store.Concurrency && c.limit.Kind != store.Learned
@@ -68,7 +67,6 @@ func (x *exchange) correct(v *visit, c *counter, at micros, from, to int64) {
 	case to > from:
 		c.meter().charge(c, x.now, to-from)
 		c.quota.pay(to - from)
-		x.rose = true
 	case to < from:
 		if at >= c.born {
 			c.meter().age(c, x.req.Lease)

@@ -95,7 +95,6 @@ local function stays(j, patience)
 end
 
 local function take(cost, use)
-  req.rose = true
   for _, v in ipairs(visits) do
     local record = v.record
     v.scope.servedAt, v.progress, v.freed = now, true, v.freed or use == LOOK
@@ -144,6 +143,25 @@ local function recall(v)
     v.scope.lent, v.scope.recalledAt = false, now
     events[#events + 1] = { Kind = EVENT_CHANGED, Path = v.path }
   end
+end
+
+-- ousts reports whether another holder has the key's turn at the pool, though
+-- our waiters or the key's own limits now stand in its way.
+local function ousts(own, pool)
+  local first, hasTurn = own.rivals[1], false
+  for _, r in ipairs(pool.rivals) do hasTurn = hasTurn or r.id == first.id end
+  if not hasTurn then return false end
+  local cost, place = zeros(), first.line[1]
+  addCost(cost, first, place.cost)
+  for _, i in ipairs(own.limits) do
+    local c = counters[i]
+    if c.kind == QUOTA then
+      if cost[i] > quotaLeft(c.quota) then return true end
+    elseif cost[i] > 0 and outlook(c, 0, 0, cost[i], mostOf(c, place.headroom or 0)) > 0 then
+      return true
+    end
+  end
+  return leads(own.record, first)
 end
 
 local function instant(since) return since > 0 and since or now + since end
@@ -206,8 +224,6 @@ local function decide(reply)
       local fellBack = not is or was.priority > is.priority or was.priority == is.priority and was.since < is.since
       pool.freed = pool.freed or fellBack
     end
-    for _, r in ipairs(req.rose and pool and pool.rivals or NONE) do
-      own.freed = own.freed or r.path == req.path
-    end
+    if pool and own.rivals[1] then own.ousted = ousts(own, pool) end
   end
 end

@@ -65,11 +65,17 @@ local function advance(v, priority, since, queues)
   v.maybe = maybe
 end
 
+-- leads reports whether h, a record of ours, has a waiter ahead of all of a rival's.
+local function leads(h, rival)
+  local ours = queueMember(h, holder)
+  return ours and ours < queueMember(rival, rival.id)
+end
+
 -- wake names the holders that should ask again.
 local function wake(v)
   if #v.rivals == 0 then return NONE end
-  local second = queueMember(v.rivals[1], v.rivals[1].id)
-  local handover = (queueMember(v.was, holder) or second) < second and (queueMember(v.record, holder) or second) >= second
+  local handover = leads(v.was, v.rivals[1]) and not leads(v.record, v.rivals[1])
+  local inFile = not v.pool and req.limits.pool[1]
   local woken, demand = {}, zeros()
   for n, r in ipairs(v.rivals) do
     addCost(demand, r, r.line[1].cost)
@@ -77,7 +83,9 @@ local function wake(v)
       local c = counters[i]
       if n > 1 and capped(c) and c.held + demand[i] > c.max then return woken end
     end
-    if r.parked and v.progress or v.freed or handover and n == 1 then woken[#woken + 1] = r.id end
+    if v.freed or r.parked and v.progress and (n == 1 or not inFile) or n == 1 and (handover or v.ousted) then
+      woken[#woken + 1] = r.id
+    end
   end
   return woken
 end

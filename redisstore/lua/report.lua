@@ -5,7 +5,6 @@ local function correct(v, c, at, from, to)
   if to > from then
     meter.charge(c, now, to - from)
     pay(quota, to - from)
-    req.rose = true
   elseif to < from then
     if at >= c.born then
       meter.age(c)
@@ -45,7 +44,6 @@ local function applyReport(v)
     if was then
       local released, quota = was.held[i] - charged - held, c.quota
       if quota and (released < 0 or was.at >= quota.setAt) then pay(quota, -released) end
-      req.rose = req.rose or released < 0
       v.progress = v.progress or held < was.held[i]
       v.freed = v.freed or released > 0 and c.kind ~= CONCURRENCY and c.kind ~= LEARNED
     end

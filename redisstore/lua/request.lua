@@ -45,7 +45,7 @@ local function readRequest(blob)
     seq = seq, ackedSeq = ackedSeq, firstSeq = firstSeq, ackedAt = ackedAt, ownUntil = ownUntil, poolUntil = poolUntil,
     lag = lag, probe = probe, startStopped = startStopped, heard = heard, left = left, restore = restore,
     doubt = doubt, report = report, held = held, spare = spare, charges = charges, asks = asks,
-    known = known or NONE, corrections = corrections, budgets = budgets, rose = false,
+    known = known or NONE, corrections = corrections, budgets = budgets,
   }
   ids, counters = idsOf(shape), {}
 end
