@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
 	"github.com/speedtrap/speedtrap"
 )
@@ -238,7 +239,7 @@ func TestTheQueueDoesNotEatTheHeap(t *testing.T) {
 				Limits: []speedtrap.Limit{speedtrap.PerSecond(10).Shared()},
 				Mode:   speedtrap.Queue, MaxQueue: maxQueue, Lease: 5 * sec,
 			})
-			heapBefore, goroutinesBefore := heap(), runtime.NumGoroutine()
+			heapBefore, goroutinesBefore := heap(), goleak.IgnoreCurrent()
 			var accepted []*job
 			for i := range offered {
 				if key := speedtrap.Key(strconv.Itoa(i % keys)); i < 10+maxQueue {
@@ -255,7 +256,7 @@ func TestTheQueueDoesNotEatTheHeap(t *testing.T) {
 			s.at(time.Minute)
 			assert.Zero(s, trap.Lanes())
 			assert.Zero(s, s.stored())
-			assert.LessOrEqual(s, runtime.NumGoroutine(), goroutinesBefore)
+			goleak.VerifyNone(s, goroutinesBefore)
 			// The runtime keeps room for as many timers and goroutines as it has had at once.
 			assert.Less(s, heap()-heapBefore, int64(1<<20+600*keys))
 		})
