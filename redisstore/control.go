@@ -8,6 +8,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/speedtrap/speedtrap/internal/ledger"
 	"github.com/speedtrap/speedtrap/store"
 )
 
@@ -18,10 +19,7 @@ func (s *Store) Control(ctx context.Context, key store.Key, c store.Control) err
 		return s.evict(ctx, key, c)
 	}
 	drained, err := s.order(ctx, s.homes(key), key.Path, c)
-	resumes := c.Op == store.Start || c.Op == store.Reset
-	// Finding the scopes takes a scan, so a key's own Start or Reset does it only if needed.
-	repin := c.Op == store.Drain || resumes && drained || c.Op == store.Reset && key.Path == ""
-	if err != nil || !repin {
+	if err != nil || !ledger.Repins(key, c.Op, drained) {
 		return err
 	}
 	return s.scan(ctx, key, func(sh shard, names []string) error { return s.pin(ctx, sh, names) })

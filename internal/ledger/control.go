@@ -37,12 +37,19 @@ func (s *Store) Control(_ context.Context, key store.Key, order store.Control) e
 		s.stamp = max(now, s.stamp+1)
 		c.apply(order, now, s.stamp)
 		keep(s, &s.controls, key, c, now)
-		if order.Op == store.Drain || order.Op == store.Start || order.Op == store.Reset {
+		if Repins(key, order.Op, c.drainAt > 0) {
 			s.pin(key, now)
 		}
 		return []store.Event{{Kind: store.Changed, Path: key.Path}}
 	})
 	return nil
+}
+
+// Repins reports whether op calls for a visit to every scope at and below key, to
+// keep it from expiring or to let it. That takes a scan, so a key's own Start or
+// Reset makes one only if the key has ever been drained.
+func Repins(key store.Key, op store.Op, drained bool) bool {
+	return op == store.Drain || op == store.Start && drained || op == store.Reset && (drained || key.Path == "")
 }
 
 func (c *control) apply(order store.Control, now, stamp micros) {
