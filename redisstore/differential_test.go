@@ -14,8 +14,6 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/speedtrap/speedtrap/internal/ledger"
-	"github.com/speedtrap/speedtrap/internal/redistest"
-	"github.com/speedtrap/speedtrap/redisstore"
 	"github.com/speedtrap/speedtrap/store"
 )
 
@@ -38,6 +36,8 @@ type world struct {
 	trap    string
 	now     atomic.Int64
 	stores  [2]store.Store
+	remote  *tappedStore
+	events  []store.Event // from the Go store, since the last comparison
 	holders []*holder
 	calls   []*simCall // every call that was admitted
 }
@@ -70,11 +70,17 @@ type simCall struct {
 
 func (w *world) time() store.Micros { return store.Micros(w.now.Load()) }
 
-func newWorld(t *rapid.T, remote *redisstore.Store, name string, kinds []store.Kind, holders int) *world {
-	w := &world{trap: name}
+func newWorld(t *rapid.T, remote *tappedStore, name string, kinds []store.Kind, holders int) *world {
+	w := &world{trap: name, remote: remote}
 	w.now.Store(int64(epoch))
 	remote.SetClock(w.time)
 	w.stores = [2]store.Store{ledger.New(ledger.Options{Clock: w.time}), remote}
+	remote.published(t) // by the last world
+	t.Cleanup(w.stores[0].Watch(name, func(e store.Event) {
+		if e.Kind != store.Listening {
+			w.events = append(w.events, e)
+		}
+	}))
 	limits := rapid.SliceOfNDistinct(limitGen(kinds), 1, 3, store.Limit.ID).Draw(t, "limits")
 	for i := range holders {
 		path := rapid.SampledFrom([]string{"/a", "/a", "/b", "/a/c", ""}).Draw(t, "path")
@@ -162,6 +168,8 @@ func (w *world) both(t *rapid.T, req *store.Request) *store.Reply {
 		require.NoError(t, err)
 	}
 	require.Equal(t, replies[0], replies[1], "Go (expected) and Lua (actual) differ on %+v", req)
+	require.Equal(t, w.events, w.remote.published(t), "Go (expected) and Lua (actual) announce different things on %+v", req)
+	w.events = nil
 	return replies[0]
 }
 
@@ -279,7 +287,7 @@ func (w *world) interference() map[string]func(*rapid.T) {
 
 func TestGoAndLuaAgree(t *testing.T) {
 	seed(t)
-	remote, n := redisstore.New(redistest.Start(t).Client()), 0
+	remote, n := newTappedStore(t), 0
 	kinds := []store.Kind{store.Sliding, store.Fixed, store.Aligned, store.Refill, store.Bucket, store.Concurrency, store.Quota, store.Learned}
 	rapid.Check(t, func(t *rapid.T) {
 		n++
@@ -298,7 +306,7 @@ func TestGoAndLuaAgree(t *testing.T) {
 // window keeps apart.
 func TestGoAndLuaAgreeWhenCrowded(t *testing.T) {
 	seed(t)
-	remote, n := redisstore.New(redistest.Start(t).Client()), 0
+	remote, n := newTappedStore(t), 0
 	rapid.Check(t, func(t *rapid.T) {
 		if n++; n > 8 && !t.Failed() && flag.Lookup("rapid.checks").Value.String() == "100" {
 			return
@@ -325,7 +333,7 @@ func TestGoAndLuaAgreeWhenCrowded(t *testing.T) {
 // worst for the limit, from its admission to its end or the lapse of its lease.
 func TestNoArrivalTimesExceedALimit(t *testing.T) {
 	seed(t)
-	remote, n := redisstore.New(redistest.Start(t).Client()), 0
+	remote, n := newTappedStore(t), 0
 	kinds := []store.Kind{store.Sliding, store.Aligned, store.Bucket, store.Concurrency, store.Quota}
 	const quota = 15
 	rapid.Check(t, func(t *rapid.T) {
