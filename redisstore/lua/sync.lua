@@ -121,10 +121,10 @@ end
 
 local function save(v)
   local scope, woken = v.scope, wake(v)
-  if woken[1] then events[#events + 1] = { Kind = EVENT_TURN, Holders = woken } end
   for _, i in ipairs(scope.lent and v.limits or NONE) do
     if overdrawn(counters[i]) then recall(v) end
   end
+  if woken[1] then events[#events + 1] = { Kind = EVENT_TURN, Holders = woken } end
   count(scope, v.record, 1)
   if scope.sole == '' then index(v, holder, v.record, v.was) end
   if v.swept then fileSwept(v) end
