@@ -90,9 +90,8 @@ func (e *engine) seek(ctx context.Context, p *plan, via door, a *admission) {
 		c, now := e.newCall(ctx, p, via), e.now()
 		l := e.lockLane(p)
 		current := p.base == e.policy.Load()
-		// A sequel brings the trap's new limits, but not its view's old ones.
-		if current && (l.base != p.base || l.policy != p.policy && !p.sequel) {
-			l.adoptLocked(p.policy, p.base)
+		if current && (l.view == nil || l.policy != p.policy && !p.sequel) {
+			l.adoptLocked(p.trap, p.policy)
 		}
 		if l.spare.covers(p, now) {
 			a.call = c

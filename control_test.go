@@ -314,6 +314,16 @@ func TestChangedLimitsAndCallsUnderWay(t *testing.T) {
 			return roundTrip(transport, getRequest(ctx))
 		}))
 	})
+	playAs(t, "and to a later view's, through SetLimits", func(s *scene) {
+		trap := s.rejecting(speedtrap.PerMinute(50))
+		transport := s.scripted(respond(200), respond(200)).behind(trap)
+		speeding(s, trap.For("k", speedtrap.PerMinute(1000)).Run(s.Context(), func(ctx context.Context) error {
+			require.NoError(s, roundTrip(transport, getRequest(ctx)))
+			require.NoError(s, s.call(trap.For("k", speedtrap.PerMinute(2))))
+			require.NoError(s, trap.SetLimits(speedtrap.PerMinute(60)))
+			return roundTrip(transport, getRequest(ctx))
+		}))
+	})
 	playAs(t, "a retry keeps to a lower limit", func(s *scene) {
 		trap := s.queueing(speedtrap.PerMinute(1000))
 		transport := s.scripted(respond(429), respond(200)).behind(trap)

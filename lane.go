@@ -1,6 +1,7 @@
 package speedtrap
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -32,7 +33,7 @@ type lane struct {
 
 	mu      sync.Mutex // guards the rest, and the lane's calls and waiters
 	policy  *policy    // may change, but not in shape
-	base    *policy    // the trap's, when policy was adopted
+	view    *Trap      // whose limits those are; nil until a call says
 	retired bool
 
 	line     line
@@ -94,10 +95,10 @@ func (l *lane) locked(f func(l *lane, now micros)) {
 	}
 }
 
-// adoptLocked switches to limits of the same shape, which derive from base.
-func (l *lane) adoptLocked(p, base *policy) {
-	same := l.policy == p || slices.Equal(l.policy.limits, p.limits)
-	l.policy, l.base = p, base
+// adoptLocked switches to a view's limits, which have the same shape.
+func (l *lane) adoptLocked(view *Trap, p *policy) {
+	same := slices.Equal(l.policy.limits, p.limits)
+	l.view, l.policy = view, p
 	if same {
 		return
 	}
@@ -106,21 +107,28 @@ func (l *lane) adoptLocked(p, base *policy) {
 	l.changedLocked(0)
 }
 
-// replanLocked moves the waiters to the trap's new limits. Those whose limits
+// replanLocked moves the lane to the trap's new limits. Waiters whose limits
 // have kept their shape keep their place; the rest ask again in another lane.
 func (l *lane) replanLocked(now micros) {
-	var next *policy
 	base := l.engine.policy.Load()
+	policyHere := func(view *Trap) *policy {
+		if p, err := view.policy(base); err == nil && p.shape == l.id.shape {
+			return p
+		}
+		return nil
+	}
+	if l.view != nil && policyHere(l.view) == nil {
+		l.view = nil
+	}
 	l.dismissLocked(func(w *waiter) error {
-		p, err := w.plan.trap.policy(base)
-		if err != nil || p.shape != l.id.shape {
+		if policyHere(w.plan.trap) == nil {
 			return errReplan
 		}
-		next = p
+		l.view = cmp.Or(l.view, w.plan.trap)
 		return nil
 	}, false)
-	if next != nil {
-		l.adoptLocked(next, base)
+	if l.view != nil {
+		l.adoptLocked(l.view, policyHere(l.view))
 	}
 	l.changedLocked(now)
 }
