@@ -484,3 +484,17 @@ func TestASlowLoggerHoldsUpCloseButNoCall(t *testing.T) {
 		assert.EqualValues(s, 2, log.lines.Load())
 	})
 }
+
+func TestAnOutageThatEndsInALastingErrorIsReportedInOrder(t *testing.T) {
+	play(t, func(s *scene) {
+		t := s.strandable(speedtrap.Config{Mode: speedtrap.Queue}, speedtrap.PerMinute(10))
+		t.link.Fail(errLinkDown)
+		for i := range 500 {
+			s.spawn(t.For(strconv.Itoa(i)))
+		}
+		s.at(2 * sec)
+		t.link.Fail(errBadPassword)
+		s.at(5 * sec)
+		assert.Equal(s, []error{errLinkDown, nil, errBadPassword}, t.reported())
+	})
+}

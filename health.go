@@ -42,6 +42,7 @@ func (h *health) record(e *engine, req *store.Request, sentAt micros, err error)
 		return
 	}
 	h.mu.Lock()
+	defer h.mu.Unlock()
 	report := false
 	switch {
 	case err == nil:
@@ -63,7 +64,6 @@ func (h *health) record(e *engine, req *store.Request, sentAt micros, err error)
 		}
 	}
 	h.troubled.Store(h.failures > 0 || h.faulty != nil)
-	h.mu.Unlock()
 	if report {
 		e.storeChanged(err)
 	}
@@ -108,10 +108,18 @@ func (e *engine) recover(o *outage, test *store.Request) {
 		return nil // it answers, and callers should hear what it says
 	}, backoff.WithContext(pauses, e.life))
 	if err == nil {
-		e.health.outage.Store(nil)
+		e.health.comeBack(e)
 		e.eachLane("", (*lane).doubtLocked)
-		e.storeChanged(nil)
 	}
+}
+
+// comeBack reports the end of an outage before any lane can report what it finds next.
+func (h *health) comeBack(e *engine) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.outage.Store(nil)
+	h.faulty = nil
+	e.storeChanged(nil)
 }
 
 // wait returns once no goroutine is testing the store, and all is logged. It does
