@@ -22,14 +22,12 @@ type account struct {
 	offset  micros // the store's clock less ours, at least
 	charges []charge
 	fixes   []store.Correction
-	// paidAt is when the store took payment for the calls that it did not admit,
-	// on its clock. It is never while any is owed.
-	paidAt micros
+	paydays []*payday // of the payments among fixes
+	exposed int64     // the last request that the store may have applied
 
-	behind   bool // the store's record of the lane may be out of date
-	failing  bool // the last request got no reply
-	rejected bool // because of a lasting error, so it has had no effect
-	lost     bool // the store wants the lane's history
+	behind  bool // the store's record of the lane may be out of date
+	failing bool // the last request got no reply
+	lost    bool // the store wants the lane's history
 }
 
 // A charge is cost that the API has counted, between about from and at.
@@ -69,7 +67,7 @@ func (a *account) correct(p *policy, fix store.Correction) {
 	fix.Seq = a.seq + 1
 	n := len(a.fixes)
 	// One that the store may have applied has to keep its number.
-	if !a.failing || n < maxFixes || a.fixes[n-1].Seq != fix.Seq && !a.rejected {
+	if !a.failing || n < maxFixes || a.fixes[n-1].Seq <= a.exposed {
 		a.fixes = append(a.fixes, fix)
 		return
 	}
@@ -86,13 +84,6 @@ func (a *account) correct(p *policy, fix store.Correction) {
 	a.fixes[n-1] = merged
 }
 
-// payLater notes what the quotas are owed for a hold that the store did not grant.
-func (a *account) payLater(l *lane, cost store.Amounts, now micros) {
-	a.charge(l, l.policy.quotaOf(cost, -1), ratePart, now)
-	a.correct(l.policy, store.Correction{From: l.policy.zeros(), To: l.policy.quotaOf(cost, 1)})
-	a.paidAt = never
-}
-
 // owes reports whether there is usage that the store has not acknowledged.
 func (a *account) owes() bool { return len(a.charges)+len(a.fixes) > 0 }
 
@@ -107,7 +98,7 @@ func increase(fix store.Correction) store.Amounts {
 // fill starts the next request.
 func (a *account) fill(req *store.Request, history []charge, now micros) {
 	a.seq++
-	a.behind = false
+	a.behind, a.exposed = false, a.seq
 	req.Seq, req.Receipt, req.Restore = a.seq, a.receipt, a.lost
 	req.Corrections = slices.Clone(a.fixes)
 	charges := a.charges
@@ -131,7 +122,7 @@ func (a *account) acknowledge(reply *store.Reply, now micros, keep func(at micro
 		keep(now, increase(a.fixes[0]))
 		a.fixes = a.fixes[1:]
 	}
-	if a.paidAt == never && len(a.fixes) == 0 {
-		a.paidAt = reply.Now
+	for len(a.paydays) > 0 && a.paydays[0].seq <= a.seq {
+		a.paydays[0].at, a.paydays = reply.Now, a.paydays[1:]
 	}
 }

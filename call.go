@@ -29,10 +29,11 @@ type call struct {
 	// The rest is guarded by lane.mu.
 	cost       store.Amounts // replaced, never changed in place
 	admitted   micros
-	admittedAt micros // the same on the store's clock, no later; 0 if the store had no part
-	at         micros // when its rate part is, or was, charged
-	prev, next *call  // in lane.lagging[lag], while lagging
-	slotUsers  int32  // Run and the round trips inside it
+	admittedAt micros   // the same on the store's clock, no later; 0 if the store had no part
+	at         micros   // when its rate part is, or was, charged
+	paid       *payment // the latest, if its quotas have taken any since admission
+	prev, next *call    // in lane.lagging[lag], while lagging
+	slotUsers  int32    // Run and the round trips inside it
 	via        door
 	held       part
 	lag        lagKind

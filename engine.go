@@ -16,7 +16,8 @@ import (
 
 // An engine is what a trap and all its views share in one process.
 //
-// Locks are taken in this order: a lane's, then any one of the engine's.
+// Locks are taken in this order: a retired lane's, a later lane's, then any one of
+// the engine's.
 type engine struct {
 	Config
 	lease, timeout micros

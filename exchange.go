@@ -3,6 +3,7 @@ package speedtrap
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/speedtrap/speedtrap/store"
@@ -76,6 +77,7 @@ func (l *lane) exchangeLocked(flushing bool) error {
 		l.failedLocked(down, true)
 		return down
 	}
+	exposed := a.exposed
 	x := l.requestLocked(a, flushing)
 	var reply *store.Reply
 	err := l.unlocked(func(ctx context.Context) (err error) {
@@ -94,6 +96,9 @@ func (l *lane) exchangeLocked(flushing bool) error {
 	}
 	switch {
 	case err != nil:
+		if errors.Is(err, store.ErrLasting) { // the store has applied none of it
+			a.exposed = exposed
+		}
 		l.failedLocked(err, false)
 		return err
 	case reply.Lost:

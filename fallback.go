@@ -77,7 +77,7 @@ func (f Fallback) shareOf(rules []store.Limit) []store.Limit {
 func (l *lane) failedLocked(cause error, down bool) {
 	e, now := l.engine, l.engine.now()
 	lasting := errors.Is(cause, store.ErrLasting)
-	l.main.failing, l.main.rejected = true, lasting
+	l.main.failing = true
 	l.main.behind = l.main.behind || !down || l.spare.left != nil
 	l.spare.drop()
 	err := unavailable(cause)
@@ -114,7 +114,7 @@ func (l *lane) grantOfflineLocked(w *waiter, now micros) {
 	if w.plan.use != store.Look {
 		l.startLocked(c, now, 0)
 		if l.policy.quota {
-			l.main.payLater(l, c.cost, now)
+			l.rebillLocked(c, l.policy.zeros(), c.cost, now)
 		}
 		if w.plan.use == store.Arrived {
 			l.chargeLocked(c, ratePart|learnedPart, now)

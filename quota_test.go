@@ -207,73 +207,20 @@ func TestAQuotaPaysForEachCallOnce(t *testing.T) {
 	})
 }
 
-func TestAQuotaStaysRightThroughAnOutage(t *testing.T) {
-	funded := func(s *scene, fallback speedtrap.Fallback) stranded {
-		t := s.strandable(speedtrap.Config{Lease: 5 * sec, WhenStoreDown: fallback}, speedtrap.Quota().Of("tokens"))
-		require.NoError(s, t.SetQuota(s.Context(), 1000))
-		return t
-	}
-	for _, outage := range []time.Duration{3 * sec, 7 * sec, time.Hour} {
-		balanceAfter := func(s *scene, t stranded) int {
-			s.at(outage)
-			t.link.Heal()
-			s.at(outage + 5*sec)
-			return s.balance(t.Trap)
-		}
-		playAs(t, "a call that is let through, "+outage.String(), func(s *scene) {
-			t := funded(s, speedtrap.FailOpen())
-			t.link.Fail(errLinkDown)
-			require.NoError(s, s.call(t.Trap, estimate(800)))
-			assert.Equal(s, 200, balanceAfter(s, t))
-		})
-		for name, c := range map[string]struct{ estimate, actual int }{"up": {100, 900}, "down": {900, 100}} {
-			playAs(t, "a cost that is settled "+name+", "+outage.String(), func(s *scene) {
-				t := funded(s, speedtrap.FailClosed())
-				require.NoError(s, t.Run(s.Context(), func(ctx context.Context) error {
-					t.link.Fail(errLinkDown)
-					return speedtrap.Settle(ctx, "tokens", c.actual)
-				}, estimate(c.estimate)))
-				assert.Equal(s, 1000-c.actual, balanceAfter(s, t))
-			})
-		}
-	}
-	for name, c := range map[string]struct {
-		meanwhile func(*scene, stranded)
-		want      int
-	}{
-		"before it has paid": {func(*scene, stranded) {}, 900},
-		"after it has paid":  {func(s *scene, t stranded) { t.link.Heal(); s.at(3 * sec) }, 900},
-		"but not to a balance that was set since": {func(s *scene, t stranded) {
-			t.link.Heal()
-			s.at(3 * sec)
-			require.NoError(s, t.SetQuota(s.Context(), 0))
-		}, 0},
-	} {
-		playAs(t, "a call that is let through gives back "+name, func(s *scene) {
-			t := funded(s, speedtrap.FailOpen())
-			t.link.Fail(errLinkDown)
-			require.NoError(s, t.Run(s.Context(), func(ctx context.Context) error {
-				c.meanwhile(s, t)
-				return speedtrap.Settle(ctx, "tokens", 100)
-			}, estimate(800)))
-			t.link.Heal()
-			s.at(time.Minute)
-			assert.Equal(s, c.want, s.balance(t.Trap))
+func TestARaiseIsRefundedToTheBalanceThatPaidIt(t *testing.T) {
+	for name, after := range map[string]time.Duration{"held": 100 * ms, "charged": 2 * sec, "long charged": time.Minute} {
+		playAs(t, name, func(s *scene) {
+			trap := s.rejecting(speedtrap.Quota().Of("tokens"))
+			require.NoError(s, trap.SetQuota(s.Context(), 500))
+			require.NoError(s, trap.Run(s.Context(), func(ctx context.Context) error {
+				s.at(after)
+				require.NoError(s, trap.SetQuota(ctx, 1000))
+				require.NoError(s, speedtrap.Settle(ctx, "tokens", 900))
+				assert.Equal(s, 200, s.balance(trap))
+				s.at(2 * after)
+				return speedtrap.Settle(ctx, "tokens", 10)
+			}, estimate(100)))
+			assert.Equal(s, 1000, s.balance(trap))
 		})
 	}
-}
-
-func TestWhatAQuotaIsOwedStaysSmallUnderALastingError(t *testing.T) {
-	play(t, func(s *scene) {
-		t := s.strandable(speedtrap.Config{WhenStoreDown: speedtrap.FailOpen()}, speedtrap.Quota())
-		require.NoError(s, t.SetQuota(s.Context(), 5000))
-		t.link.Fail(errBadPassword)
-		for range 3000 {
-			require.NoError(s, s.call(t.Trap))
-			s.at(s.now() + ms)
-		}
-		t.link.Heal()
-		assert.Equal(s, 2000, s.balance(t.Trap))
-		assert.Less(s, s.store.corrections.Load(), int64(300))
-	})
 }

@@ -1,7 +1,6 @@
 package speedtrap
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,18 +36,16 @@ func (c *call) settle(unit string, actual int64) (*flush, error) {
 	}
 	l := c.lane
 	l.mu.Lock()
-	defer func() { l.mu.Unlock() }()
+	defer l.mu.Unlock()
 	cost := slices.Clone(c.cost)
 	if err := l.policy.setCost(cost, unit, actual); err != nil || slices.Equal(cost, c.cost) {
 		return nil, err
 	}
 	if l.retired {
 		// The call holds nothing any more, so any lane of its key can correct it.
-		// Its own no longer changes, and can be read without the lock.
-		past := &call{lane: l, cost: c.cost, admitted: c.admitted, admittedAt: c.admittedAt, at: c.at}
-		c.cost = cost
-		l.mu.Unlock()
-		c, l = past, c.engine.lockLane(c.plan)
+		// The plan is copied without its lane, which may be the one locked here.
+		l = c.engine.lockLane(&plan{terms: c.plan.terms})
+		defer l.mu.Unlock()
 	}
 	more := l.recostLocked(c, cost)
 	if l.spare.has(more) && len(l.main.fixes) < maxFixes/2 {
@@ -63,32 +60,21 @@ func (c *call) settle(unit string, actual int64) (*flush, error) {
 // returns the increases.
 func (l *lane) recostLocked(c *call, cost store.Amounts) (more store.Amounts) {
 	p, now := l.policy, l.engine.now()
-	more, unspent := p.zeros(), p.zeros()
-	// A refund is dated by the charge, but for a quota by the admission that paid
-	// for it, as a balance that was set since owes nothing. A call that the store
-	// did not admit pays when it is reported.
+	more = p.zeros()
 	charged := store.Correction{From: p.zeros(), To: p.zeros()}
-	paid := store.Correction{From: p.zeros(), To: p.zeros(), At: cmp.Or(c.admittedAt, c.lane.main.paidAt)}
 	for i, part := range p.parts {
-		from, to, held := c.cost[i], cost[i], c.held&part != 0
+		from, to := c.cost[i], cost[i]
 		more[i] = max(0, to-from)
-		if held {
+		if c.held&part != 0 {
 			l.held[i] += to - from
-		}
-		switch {
-		case p.rules[i].Kind == store.Quota:
-			if paid.From[i], paid.To[i] = from, to; held {
-				unspent[i] = from - to // charged, so that the changed hold does not count too
-			}
-		case part == ratePart && !held:
+		} else if part == ratePart && p.rules[i].Kind != store.Quota {
 			charged.From[i], charged.To[i] = from, to
 		}
 	}
-	c.cost, l.main.behind, l.usedAt = cost, true, now
-	if !slices.Equal(paid.From, paid.To) {
-		l.main.charge(l, unspent, ratePart, now)
-		l.main.correct(l.policy, paid)
+	if p.quota {
+		l.rebillLocked(c, c.cost, cost, now)
 	}
+	c.cost, l.main.behind, l.usedAt = cost, true, now
 	if !slices.Equal(charged.From, charged.To) {
 		if l.local != nil {
 			l.local.correct(l.policy, charged) // with no time, so it gives nothing back
