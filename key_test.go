@@ -215,6 +215,21 @@ func TestAKeyGivesUpItsTurnOnceAnotherProcessFillsItsOwnLimit(t *testing.T) {
 	}
 }
 
+func TestAnIdleSharedLimitDoesNotDelayAWakeUp(t *testing.T) {
+	play(t, func(s *scene) {
+		withSlots := func(n int) *speedtrap.Trap {
+			return s.queueing(speedtrap.PerSecond(1000).Shared(), speedtrap.Concurrency(n)).For("k")
+		}
+		running := withSlots(4)
+		for _, d := range []time.Duration{100 * ms, 100 * ms, 100 * ms, 10 * sec} {
+			s.spawnFunc(running, lasting(d))
+		}
+		s.spawn(withSlots(1)) // it is first, but its own setting holds it back
+		s.at(ms)
+		assert.Equal(s, 100*ms, s.spawn(withSlots(4)).ranAt())
+	})
+}
+
 func TestLoadAtASharedLimitDoesNotGrowWithTheFleet(t *testing.T) {
 	const processes, calls = 16, 800
 	play(t, func(s *scene) {

@@ -103,7 +103,7 @@ func (x *exchange) decide() {
 }
 
 // ousts reports whether another holder has the key's turn at the pool, though
-// our waiters or the key's own limits now stand in its way.
+// the key has just been served, or our waiters or its own limits are in the way.
 func (x *exchange) ousts(own, pool *visit) bool {
 	if len(own.front.rivals) == 0 {
 		return false
@@ -122,7 +122,7 @@ func (x *exchange) ousts(own, pool *visit) bool {
 		wait, _, _ := c.outlook(0, 0, cost[i], c.most(first.line[0].headroom))
 		return cost[i] > 0 && wait > 0
 	}
-	return own.record.leads(first) || slices.ContainsFunc(own.limits, blocks)
+	return own.servedAt == x.now || own.record.leads(first) || slices.ContainsFunc(own.limits, blocks)
 }
 
 // fellBack reports whether the holder has left the queue or moved back in it, so

@@ -146,7 +146,7 @@ local function recall(v)
 end
 
 -- ousts reports whether another holder has the key's turn at the pool, though
--- our waiters or the key's own limits now stand in its way.
+-- the key has just been served, or our waiters or its own limits are in the way.
 local function ousts(own, pool)
   local first, hasTurn = own.rivals[1], false
   for _, r in ipairs(pool.rivals) do hasTurn = hasTurn or r.id == first.id end
@@ -161,7 +161,7 @@ local function ousts(own, pool)
       return true
     end
   end
-  return leads(own.record, first)
+  return own.scope.servedAt == now or leads(own.record, first)
 end
 
 local function instant(since) return since > 0 and since or now + since end

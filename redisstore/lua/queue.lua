@@ -72,10 +72,10 @@ local function leads(h, rival)
 end
 
 -- wake names the holders that should ask again.
-local function wake(v)
+local function wake(v, pool)
   if #v.rivals == 0 then return NONE end
   local handover = leads(v.was, v.rivals[1]) and not leads(v.record, v.rivals[1])
-  local inFile = not v.pool and req.limits.pool[1]
+  local inFile = not v.pool and pool and (pool.rivals[1] or pool.record.line or pool.was and pool.was.line)
   local woken, demand = {}, zeros()
   for n, r in ipairs(v.rivals) do
     addCost(demand, r, r.line[1].cost)
