@@ -307,7 +307,8 @@ func (x *exchange) park(j judgement, p place, turn micros) {
 			pool.record.line = join(nil, p)
 		}
 	case !b.blocked:
-		b.parked = true
+		// If the pool is in its way, nothing matters until it is first in its key.
+		b.parked = !j.blocks[1].blocked
 	}
 	if x.writing {
 		v.record.parked = b.parked || v.front.deep

@@ -115,11 +115,6 @@ func (x *exchange) addCost(sum store.Amounts, h *holder, cost store.Amounts) {
 	}
 }
 
-// crowded reports whether anyone queues in the scope, or did until this request.
-func (v *visit) crowded() bool {
-	return len(v.front.rivals) > 0 || len(v.record.line) > 0 || v.was != nil && len(v.was.line) > 0
-}
-
 // leads reports whether h, which may be nil, has a waiter ahead of all of other's.
 func (h *holder) leads(other *holder) bool {
 	return h != nil && len(h.line) > 0 && byFirstWaiter(h, other) < 0
@@ -135,8 +130,6 @@ func (v *visit) wake(x *exchange) []string {
 		return nil
 	}
 	handover := v.was.leads(rivals[0].holder) && !v.record.leads(rivals[0].holder)
-	// A key waits for a crowded pool in single file, so its progress concerns only the first.
-	inFile := !v.pool && x.pool() != nil && x.pool().crowded()
 	var woken []string
 	demand := make(store.Amounts, len(x.ids))
 	for n, r := range rivals {
@@ -146,7 +139,7 @@ func (v *visit) wake(x *exchange) []string {
 				return woken
 			}
 		}
-		if v.freed || r.parked && v.progress && (n == 0 || !inFile) || n == 0 && (handover || v.ousted) {
+		if v.freed || r.parked && v.progress || n == 0 && (handover || v.ousted) {
 			woken = append(woken, r.id)
 		}
 	}

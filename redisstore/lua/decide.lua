@@ -124,7 +124,7 @@ local function park(j, place, turn)
       v.record.line = { { priority = place.priority, since = turn, calls = place.calls, cost = place.cost, headroom = place.headroom } }
     end
   end
-  b = b or { timer = 0, parked = true }
+  b = b or { timer = 0, parked = not j[2] }
   if writing then
     v.record.parked = b.parked or v.deep
     if v.deep then return end

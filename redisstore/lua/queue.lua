@@ -72,10 +72,9 @@ local function leads(h, rival)
 end
 
 -- wake names the holders that should ask again.
-local function wake(v, pool)
+local function wake(v)
   if #v.rivals == 0 then return NONE end
   local handover = leads(v.was, v.rivals[1]) and not leads(v.record, v.rivals[1])
-  local inFile = not v.pool and pool and (pool.rivals[1] or pool.record.line or pool.was and pool.was.line)
   local woken, demand = {}, zeros()
   for n, r in ipairs(v.rivals) do
     addCost(demand, r, r.line[1].cost)
@@ -83,7 +82,7 @@ local function wake(v, pool)
       local c = counters[i]
       if n > 1 and capped(c) and c.held + demand[i] > c.max then return woken end
     end
-    if v.freed or r.parked and v.progress and (n == 1 or not inFile) or n == 1 and (handover or v.ousted) then
+    if v.freed or r.parked and v.progress or n == 1 and (handover or v.ousted) then
       woken[#woken + 1] = r.id
     end
   end

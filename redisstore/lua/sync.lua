@@ -120,7 +120,7 @@ local function write(v, ...)
 end
 
 local function save(v)
-  local scope, woken = v.scope, wake(v, visits[2])
+  local scope, woken = v.scope, wake(v)
   for _, i in ipairs(scope.lent and v.limits or NONE) do
     if overdrawn(counters[i]) then recall(v) end
   end
