@@ -18,7 +18,7 @@ import (
 	"github.com/speedtrap/speedtrap"
 )
 
-var stressSeeds = flag.Uint64("seeds", 40, "how many fleets TestRandomFleets plays")
+var stressSeeds = flag.Uint64("seeds", 40, "how many scripts each random test plays")
 
 const (
 	stressMaxLag = 200 * ms
@@ -30,7 +30,12 @@ const (
 // TestRandomFleets plays random calls against random limits. The seed fixes the
 // script; the scheduler still chooses among things that happen at one instant.
 func TestRandomFleets(t *testing.T) {
+	// These reach orders of events that are too rare for the first few seeds.
+	seeds := []uint64{202, 1212, 1223, 1327, 2029, 2676, 2745, 3720, 3816, 5491}
 	for seed := range *stressSeeds {
+		seeds = append(seeds, seed)
+	}
+	for _, seed := range slices.Compact(slices.Sorted(slices.Values(seeds))) {
 		playAs(t, "seed "+strconv.FormatUint(seed, 10), func(s *scene) {
 			f := newStressFleet(s, rand.New(rand.NewPCG(seed, 0)))
 			s.Log(f.limits)
