@@ -252,8 +252,6 @@ func (b *block) add(c *counter, earliest micros, stuck bool) {
 		}
 	default:
 		b.timer = max(b.timer, earliest)
-		// A hold that is back-dated into a period that has ended makes room at once.
-		b.parked = b.parked || c.held > 0 && (c.periodic() || c.limit.Kind == store.Aligned)
 	}
 }
 

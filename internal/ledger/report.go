@@ -32,6 +32,7 @@ func (x *exchange) applyReport(v *visit) {
 			if at := x.now - charge.Age; charge.Seq > applied {
 				charged += charge.Cost[i]
 				if at >= floor && charge.Cost[i] > 0 {
+					v.freed = v.freed || c.inPastPeriod(at)
 					m.charge(c, at, charge.Cost[i])
 				}
 			}

@@ -53,6 +53,15 @@ func (c *counter) ends(t micros) micros {
 	return t + c.limit.Window
 }
 
+// inPastPeriod reports whether a charge at t falls in an earlier period than one
+// made now, which is where waiters have assumed that a hold would fall.
+func (c *counter) inPastPeriod(t micros) bool {
+	if c.limit.Kind == store.Aligned {
+		return c.ends(t) < c.ends(c.now)
+	}
+	return c.periodic() && (t < c.closed || c.ends(t) <= c.now)
+}
+
 // boundary is the first instant after t at which an aligned window starts.
 func boundary(l store.Limit, t micros) micros {
 	next := func(t, offset micros) micros { return t - (t+offset)%l.Window + l.Window }

@@ -59,7 +59,7 @@ local function checkLimit(j, n, i, cost, sure, maybe, headroom)
   elseif stuck or earliest == 0 then
     block(j, n, c.kind == LEARNED and Learned.nextReset(c) or 0, true)
   else
-    block(j, n, earliest, c.held > 0 and (periodic(c) or c.kind == ALIGNED))
+    block(j, n, earliest)
   end
   if c.kind == REFILL and c.dryAt == 0 and c.total > 0 and c.total + cost > most then c.dryAt = now end
 end

@@ -34,7 +34,10 @@ local function applyReport(v)
       local seq, at, n = charge[1], now - charge[2], charge[2 + i]
       if seq > applied then
         charged = charged + n
-        if at >= void and n > 0 then c.meter.charge(c, at, n) end
+        if at >= void and n > 0 then
+          v.freed = v.freed or inPastPeriod(c, at)
+          c.meter.charge(c, at, n)
+        end
       end
     end
     for _, fix in ipairs(req.corrections or NONE) do

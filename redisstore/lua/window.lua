@@ -49,6 +49,11 @@ local function chargeEnds(c, t)
   return t + c.window
 end
 
+local function inPastPeriod(c, t)
+  if c.kind == ALIGNED then return chargeEnds(c, t) < chargeEnds(c, now) end
+  return periodic(c) and (t < c.closed or chargeEnds(c, t) <= now)
+end
+
 local Window = {}
 
 function Window.empty(c)
