@@ -22,8 +22,7 @@ type account struct {
 	offset  micros // the store's clock less ours, at least
 	charges []charge
 	fixes   []store.Correction
-	paydays []*payday // of the payments among fixes
-	exposed int64     // the last request that the store may have applied
+	exposed int64 // the last request that the store may have applied
 
 	behind  bool // the store's record of the lane may be out of date
 	failing bool // the last request got no reply
@@ -65,34 +64,48 @@ func (a *account) charge(l *lane, cost store.Amounts, parts part, at micros) {
 
 func (a *account) correct(p *policy, fix store.Correction) {
 	fix.Seq = a.seq + 1
-	n := len(a.fixes)
-	// One that the store may have applied has to keep its number.
-	if !a.failing || n < maxFixes || a.fixes[n-1].Seq <= a.exposed {
-		a.fixes = append(a.fixes, fix)
+	if a.fixes = append(a.fixes, fix); a.failing {
+		a.mergeFixes(p)
+	}
+}
+
+// mergeFixes sums up the corrections past maxFixes, except that one which the
+// store may have applied has to keep its number. A refund to a window needs its
+// own time, and is dropped. Those to a quota take the earliest of their dates.
+func (a *account) mergeFixes(p *policy) {
+	kept := len(a.fixes)
+	for kept > maxFixes && a.fixes[kept-1].Seq > a.exposed {
+		kept--
+	}
+	if len(a.fixes)-kept <= 2 {
 		return
 	}
-	// A refund to a window needs its own time, and is dropped. One to a quota does not.
-	last := a.fixes[n-1]
-	merged := store.Correction{Seq: fix.Seq, At: max(last.At, fix.At), From: p.zeros(), To: p.zeros()}
-	for i, r := range p.rules {
-		if r.Kind == store.Quota {
-			merged.From[i], merged.To[i] = last.From[i]+fix.From[i], last.To[i]+fix.To[i]
-		} else {
-			merged.To[i] = max(0, last.To[i]-last.From[i]) + max(0, fix.To[i]-fix.From[i])
+	more := store.Correction{Seq: a.seq + 1, From: p.zeros(), To: p.zeros()}
+	less := store.Correction{Seq: a.seq + 1, From: p.zeros(), To: p.zeros(), At: never}
+	for _, fix := range a.fixes[kept:] {
+		more.To.Add(excess(fix.To, fix.From))
+		if back := p.quotaOf(excess(fix.From, fix.To), 1); !isZero(back) {
+			less.From.Add(back)
+			less.At = min(less.At, fix.At)
 		}
 	}
-	a.fixes[n-1] = merged
+	a.fixes = append(a.fixes[:kept], more, less)
 }
 
 // owes reports whether there is usage that the store has not acknowledged.
 func (a *account) owes() bool { return len(a.charges)+len(a.fixes) > 0 }
 
-func increase(fix store.Correction) store.Amounts {
-	more := make(store.Amounts, len(fix.To))
+// excess returns by how much each amount of a is above that of b, or 0.
+func excess(a, b store.Amounts) store.Amounts {
+	more := make(store.Amounts, len(a))
 	for i := range more {
-		more[i] = max(0, fix.To[i]-fix.From[i])
+		more[i] = max(0, a[i]-b[i])
 	}
 	return more
+}
+
+func isZero(a store.Amounts) bool {
+	return !slices.ContainsFunc(a, func(n int64) bool { return n != 0 })
 }
 
 // fill starts the next request.
@@ -119,10 +132,7 @@ func (a *account) acknowledge(reply *store.Reply, now micros, keep func(at micro
 		a.charges = slices.Delete(a.charges, 0, 1)
 	}
 	for len(a.fixes) > 0 && a.fixes[0].Seq <= a.seq {
-		keep(now, increase(a.fixes[0]))
+		keep(now, excess(a.fixes[0].To, a.fixes[0].From))
 		a.fixes = a.fixes[1:]
-	}
-	for len(a.paydays) > 0 && a.paydays[0].seq <= a.seq {
-		a.paydays[0].at, a.paydays = reply.Now, a.paydays[1:]
 	}
 }

@@ -31,7 +31,7 @@ type call struct {
 	admitted   micros
 	admittedAt micros   // the same on the store's clock, no later; 0 if the store had no part
 	at         micros   // when its rate part is, or was, charged
-	paid       *payment // the latest, if its quotas have taken any since admission
+	paid       *payment // nil if its quotas have taken nothing since admission
 	prev, next *call    // in lane.lagging[lag], while lagging
 	slotUsers  int32    // Run and the round trips inside it
 	via        door

@@ -98,6 +98,7 @@ func (l *lane) exchangeLocked(flushing bool) error {
 	case err != nil:
 		if errors.Is(err, store.ErrLasting) { // the store has applied none of it
 			a.exposed = exposed
+			a.mergeFixes(l.policy)
 		}
 		l.failedLocked(err, false)
 		return err

@@ -1,73 +1,52 @@
 package speedtrap
 
-import (
-	"slices"
+import "github.com/speedtrap/speedtrap/store"
 
-	"github.com/speedtrap/speedtrap/store"
-)
-
-// A quota is paid at admission. A refund goes back only to the balance that paid,
-// and not to one that was set since, so whatever is paid later has its own date.
-
-// A payment is a raised cost, or the whole cost of a call that the store did not admit.
+// A payment is what a call's quotas took after its admission: its raised cost, or
+// all of it if the store did not admit the call. It has its own date, as a refund
+// goes back only to the balance that paid, and not to one that was set since.
 type payment struct {
 	amounts store.Amounts // less what has been refunded
-	day     *payday
-	earlier *payment // of the same call
-}
-
-// A payday is when the store took the payments of one request, on its clock.
-type payday struct {
-	seq int64
-	at  micros // never, until it has
-}
-
-// payday returns that of the next request. While requests fail, they share one.
-func (a *account) payday() *payday {
-	if n := len(a.paydays); n == 0 || a.paydays[n-1].seq <= a.exposed && !a.failing {
-		a.paydays = append(a.paydays, &payday{at: never})
-	}
-	day := a.paydays[len(a.paydays)-1]
-	day.seq = a.seq + 1
-	return day
+	at      micros        // the store took none of it earlier
 }
 
 // rebillLocked changes what c's quotas have taken from one cost to another.
 func (l *lane) rebillLocked(c *call, from, to store.Amounts, now micros) {
 	p, a := l.policy, &l.main
-	saved := p.quotaOf(from, 1)
-	saved.Add(p.quotaOf(to, -1))
-	if isZero(saved) {
-		return
-	}
-	if c.held&ratePart != 0 {
-		a.charge(l, saved, ratePart, now) // so that the change in the hold does not count too
-	}
-	owed := p.zeros()
-	for i, n := range saved {
-		owed[i], saved[i] = max(0, -n), max(0, n)
+	from, to = p.quotaOf(from, 1), p.quotaOf(to, 1)
+	if c.held&ratePart != 0 { // the change in the hold must not count too
+		a.charge(l, from, ratePart, now)
+		a.charge(l, p.quotaOf(to, -1), ratePart, now)
 	}
 	refund := func(amounts store.Amounts, at micros) {
 		if !isZero(amounts) {
 			a.correct(p, store.Correction{From: amounts, To: p.zeros(), At: at})
 		}
 	}
-	for paid := c.paid; paid != nil && !isZero(saved); paid = paid.earlier {
-		back := p.zeros()
-		for i := range back {
-			back[i] = min(saved[i], paid.amounts[i])
-			saved[i] -= back[i]
-			paid.amounts[i] -= back[i]
-		}
-		refund(back, paid.day.at)
+	saved := excess(from, to)
+	if paid := c.paid; paid != nil {
+		older := excess(saved, paid.amounts)
+		refund(excess(saved, older), storeTime(paid.at, a, &c.lane.main))
+		saved, paid.amounts = older, excess(paid.amounts, saved)
 	}
 	refund(saved, c.admittedAt)
-	if !isZero(owed) {
+
+	if owed := excess(to, from); !isZero(owed) {
 		a.correct(p, store.Correction{From: p.zeros(), To: owed})
-		c.paid = &payment{slices.Clone(owed), a.payday(), c.paid}
+		if c.paid == nil || isZero(c.paid.amounts) {
+			c.paid = &payment{p.zeros(), now}
+		}
+		c.paid.amounts.Add(owed)
 	}
 }
 
-func isZero(a store.Amounts) bool {
-	return !slices.ContainsFunc(a, func(n int64) bool { return n != 0 })
+// storeTime returns t on the store's clock, no later. If the store has answered
+// none of the accounts, what happened at t has yet to reach it.
+func storeTime(t micros, accounts ...*account) micros {
+	for _, a := range accounts {
+		if a.receipt.Seq > 0 {
+			return t + a.offset
+		}
+	}
+	return never
 }

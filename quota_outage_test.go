@@ -80,6 +80,43 @@ func TestAQuotaStaysRightThroughAnOutage(t *testing.T) {
 	}
 }
 
+func TestNoRefundReachesABalanceThatDidNotPay(t *testing.T) {
+	for name, c := range map[string]struct {
+		meanwhile func(context.Context, *scene, stranded)
+		want      int
+	}{
+		"after a lost reply": {func(ctx context.Context, s *scene, t stranded) {
+			t.link.LoseReplies(errLinkDown)
+			require.NoError(s, speedtrap.Settle(ctx, "tokens", 9500))
+			s.at(10 * ms)
+			require.NoError(s, s.rejecting(t.Limits()...).SetQuota(ctx, 1000))
+			t.link.Heal()
+			s.at(3 * sec)
+			require.NoError(s, speedtrap.Settle(ctx, "tokens", 0))
+		}, 1000},
+		"in a backlog": {func(ctx context.Context, s *scene, t stranded) {
+			s.at(ms)
+			require.NoError(s, t.SetQuota(ctx, 1000))
+			s.strand(t)
+			require.Equal(s, 300, s.admitted(300, t.Trap, estimate(1)))
+			require.NoError(s, speedtrap.Settle(ctx, "tokens", 0))
+			require.Equal(s, 5, s.admitted(5, t.Trap, estimate(1)))
+			t.link.Heal()
+		}, 695},
+	} {
+		playAs(t, name, func(s *scene) {
+			t := s.strandable(speedtrap.Config{WhenStoreDown: speedtrap.FailOpen()}, speedtrap.Quota().Of("tokens"))
+			require.NoError(s, t.SetQuota(s.Context(), 10_000))
+			require.NoError(s, t.Run(s.Context(), func(ctx context.Context) error {
+				c.meanwhile(ctx, s, t)
+				return nil
+			}, estimate(9000)))
+			s.at(time.Minute)
+			assert.Equal(s, c.want, s.balance(t.Trap))
+		})
+	}
+}
+
 func TestWhatAQuotaIsOwedStaysSmallUnderALastingError(t *testing.T) {
 	play(t, func(s *scene) {
 		t := s.strandable(speedtrap.Config{WhenStoreDown: speedtrap.FailOpen()}, speedtrap.Quota())
@@ -111,6 +148,7 @@ func TestABacklogOfCorrectionsIsAppliedOnce(t *testing.T) {
 		}
 		s.at(time.Minute)
 		assert.Equal(s, 85_000, s.balance(trap))
+		assert.Less(s, s.store.corrections.Load(), int64(300+2*520), "the backlog, and two for each later call")
 	})
 }
 

@@ -60,11 +60,10 @@ func (c *call) settle(unit string, actual int64) (*flush, error) {
 // returns the increases.
 func (l *lane) recostLocked(c *call, cost store.Amounts) (more store.Amounts) {
 	p, now := l.policy, l.engine.now()
-	more = p.zeros()
+	more = excess(cost, c.cost)
 	charged := store.Correction{From: p.zeros(), To: p.zeros()}
 	for i, part := range p.parts {
 		from, to := c.cost[i], cost[i]
-		more[i] = max(0, to-from)
 		if c.held&part != 0 {
 			l.held[i] += to - from
 		} else if part == ratePart && p.rules[i].Kind != store.Quota {
