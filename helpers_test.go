@@ -203,15 +203,15 @@ func speeding(t testing.TB, err error) speedtrap.SpeedingError {
 	return *ticket
 }
 
-// A countingStore counts the requests that traps make, and the corrections in them.
+// A countingStore counts the requests that traps make, and the most corrections in one.
 type countingStore struct {
 	store.Store
-	syncs, corrections atomic.Int64
+	syncs, mostCorrections atomic.Int64
 }
 
 func (c *countingStore) Sync(ctx context.Context, req *store.Request) (*store.Reply, error) {
 	c.syncs.Add(1)
-	c.corrections.Add(int64(len(req.Corrections)))
+	c.mostCorrections.Store(max(c.mostCorrections.Load(), int64(len(req.Corrections))))
 	return c.Store.Sync(ctx, req)
 }
 

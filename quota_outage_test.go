@@ -128,7 +128,7 @@ func TestWhatAQuotaIsOwedStaysSmallUnderALastingError(t *testing.T) {
 		}
 		t.link.Heal()
 		assert.Equal(s, 2000, s.balance(t.Trap))
-		assert.Less(s, s.store.corrections.Load(), int64(300))
+		assert.Less(s, s.store.mostCorrections.Load(), int64(300))
 	})
 }
 
@@ -148,7 +148,7 @@ func TestABacklogOfCorrectionsIsAppliedOnce(t *testing.T) {
 		}
 		s.at(time.Minute)
 		assert.Equal(s, 85_000, s.balance(trap))
-		assert.Less(s, s.store.corrections.Load(), int64(300+2*520), "the backlog, and two for each later call")
+		assert.Less(s, s.store.mostCorrections.Load(), int64(300))
 	})
 }
 
