@@ -172,10 +172,7 @@ func TestAKeyThatCannotUseItsTurnGivesItUp(t *testing.T) {
 func TestAKeyGivesUpItsTurnOnceAnotherProcessFillsItsOwnLimit(t *testing.T) {
 	limits := []speedtrap.Limit{speedtrap.PerSecond(10).Shared(), speedtrap.PerMinute(100).Of("tokens")}
 	settle := func(ctx context.Context, key *speedtrap.Trap) error {
-		return key.Run(ctx, func(ctx context.Context) error {
-			time.Sleep(200 * ms)
-			return speedtrap.Settle(ctx, "tokens", 100)
-		}, estimate(1))
+		return key.Run(ctx, settling(200*ms, 100), estimate(1))
 	}
 	for name, c := range map[string]struct {
 		maxLag time.Duration
@@ -192,8 +189,7 @@ func TestAKeyGivesUpItsTurnOnceAnotherProcessFillsItsOwnLimit(t *testing.T) {
 		}},
 		"with a spent budget": {sec, func(ctx context.Context, key *speedtrap.Trap) error {
 			spent := baseFunc(func(*http.Request) (*http.Response, error) {
-				time.Sleep(200 * ms)
-				return respond(200, "X-RateLimit-Remaining: 0", "X-RateLimit-Reset: 30"), nil
+				return respondAfter(200*ms, 200, "X-RateLimit-Remaining: 0", "X-RateLimit-Reset: 30"), nil
 			})
 			return roundTrip(&speedtrap.Transport{Trap: key, Base: spent}, getRequest(speedtrap.WithOptions(ctx, estimate(1))))
 		}},
