@@ -1,7 +1,6 @@
 package speedtrap
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -117,18 +116,24 @@ func (l *lane) replanLocked(now micros) {
 		}
 		return nil
 	}
-	if l.view != nil && policyHere(l.view) == nil {
-		l.view = nil
+	var next *policy
+	if l.view != nil {
+		next = policyHere(l.view)
 	}
 	l.dismissLocked(func(w *waiter) error {
-		if policyHere(w.plan.trap) == nil {
+		p := policyHere(w.plan.trap)
+		if p == nil {
 			return errReplan
 		}
-		l.view = cmp.Or(l.view, w.plan.trap)
+		if next == nil {
+			l.view, next = w.plan.trap, p
+		}
 		return nil
 	}, false)
-	if l.view != nil {
-		l.adoptLocked(l.view, policyHere(l.view))
+	if next == nil {
+		l.view = nil
+	} else {
+		l.adoptLocked(l.view, next)
 	}
 	l.changedLocked(now)
 }

@@ -1,6 +1,10 @@
 package speedtrap
 
-import "github.com/speedtrap/speedtrap/store"
+import (
+	"slices"
+
+	"github.com/speedtrap/speedtrap/store"
+)
 
 // A payment is what a call's quotas took after its admission: its raised cost, or
 // all of it if the store did not admit the call. It has its own date, as a refund
@@ -14,6 +18,9 @@ type payment struct {
 func (l *lane) rebillLocked(c *call, from, to store.Amounts, now micros) {
 	p, a := l.policy, &l.main
 	from, to = p.quotaOf(from, 1), p.quotaOf(to, 1)
+	if slices.Equal(from, to) {
+		return
+	}
 	if c.held&ratePart != 0 { // the change in the hold must not count too
 		a.charge(l, from, ratePart, now)
 		a.charge(l, p.quotaOf(to, -1), ratePart, now)

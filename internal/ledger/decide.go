@@ -112,6 +112,9 @@ func (x *exchange) ousts(own, pool *visit) bool {
 	if !slices.ContainsFunc(pool.front.rivals, func(r rival) bool { return r.id == first.id }) {
 		return false
 	}
+	if own.servedAt == x.now || own.record.leads(first) {
+		return true
+	}
 	cost := make(store.Amounts, len(x.ids))
 	x.addCost(cost, first, first.line[0].cost)
 	blocks := func(i int) bool {
@@ -122,7 +125,7 @@ func (x *exchange) ousts(own, pool *visit) bool {
 		wait, _, _ := c.outlook(0, 0, cost[i], c.most(first.line[0].headroom))
 		return cost[i] > 0 && wait > 0
 	}
-	return own.servedAt == x.now || own.record.leads(first) || slices.ContainsFunc(own.limits, blocks)
+	return slices.ContainsFunc(own.limits, blocks)
 }
 
 // fellBack reports whether the holder has left the queue or moved back in it, so

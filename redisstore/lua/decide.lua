@@ -151,6 +151,7 @@ local function ousts(own, pool)
   local first, hasTurn = own.rivals[1], false
   for _, r in ipairs(pool.rivals) do hasTurn = hasTurn or r.id == first.id end
   if not hasTurn then return false end
+  if own.scope.servedAt == now or leads(own.record, first) then return true end
   local cost, place = zeros(), first.line[1]
   addCost(cost, first, place.cost)
   for _, i in ipairs(own.limits) do
@@ -161,7 +162,7 @@ local function ousts(own, pool)
       return true
     end
   end
-  return own.scope.servedAt == now or leads(own.record, first)
+  return false
 end
 
 local function instant(since) return since > 0 and since or now + since end
